@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 import bubblelab as bl
-from bubblelab.runtime.shipping import ship
-from bubblelab.runtime.workers import Workers
+from bubblelab.runtime.processes.pickling import ship
+from bubblelab.runtime.processes.pool import Workers
 
 STAGES, MICROBATCHES = 2, 8
 # Width, length, sequences in a micro-batch, and repeats.

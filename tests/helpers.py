@@ -2,6 +2,7 @@
 
 import copy
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 import bubblelab as bl
 from bubblelab.schedules.catalog import CATALOG
 
+ROOT = Path(__file__).parents[1]
 NAMES = list(CATALOG)
 APART = bl.Costs(1e-5)  # under any pace, even small payloads are sent on their own, as on a GPU
 

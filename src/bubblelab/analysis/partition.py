@@ -8,7 +8,7 @@ from itertools import accumulate
 from numbers import Rational
 from typing import Any
 
-from ..schedules.limits import require_count
+from ..arguments import require_count
 
 
 def partition(weights: Iterable[float], parts: int) -> list[int]:

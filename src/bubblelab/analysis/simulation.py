@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..schedules.actions import Action
-from ..schedules.order import Parcel, needs, produces
+from ..schedules.dependencies import Parcel, needs, produces
 from ..schedules.schedule import Schedule
 from ..schedules.validation import validated_order
 from .costs import Costs

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ..course.files import read_text
+from ..files import read_text
 from .options import add_text_and_device, count, require_picture
 
 
@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     require_picture(args.plot)
     text = read_text(args.text) if args.text else None
-    from ..course import demo
-    from ..view.timeline import plot
+    from ..apps import demo
+    from ..view.plots.timeline import plot
 
     outcomes = demo.run(text, args.steps, args.device)
     print(demo.report(outcomes))

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..course.doctor import CHECKS, examine
+from ..apps.doctor import CHECKS, examine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from ..course.files import require_writable
 from ..course.grading.submissions import find
+from ..files import require_writable
 from .options import add_grading_rules, count
 
 
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     from ..course.grading import batch, reports
     from ..course.grading.grade import Rules
     from ..course.labs import exercises
-    from ..runtime.machine import cores, free_memory
+    from ..runtime.processes.machine import cores, free_memory
 
     if args.lab is not None:
         exercises(args.lab)

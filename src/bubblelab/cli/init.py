@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ..course.materials import copy_missing
+from ..course.handout.materials import copy_missing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

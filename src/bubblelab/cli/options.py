@@ -5,7 +5,7 @@ import math
 import secrets
 from pathlib import Path
 
-from ..course.files import read_text, require_writable
+from ..files import read_text, require_writable
 from ..schedules.catalog import CATALOG, schedule
 from ..schedules.schedule import Schedule
 from ..schedules.validation import validate

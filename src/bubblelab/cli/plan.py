@@ -9,7 +9,7 @@ from ..analysis.planner.cluster import Cluster
 from ..analysis.planner.config import from_config
 from ..analysis.planner.model import PRESETS, Model
 from ..analysis.planner.ranking import Plan, as_model, plan
-from ..course.files import read_json
+from ..files import read_json
 from .options import count
 
 HARDWARE = {

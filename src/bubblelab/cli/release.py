@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from ..course import materials
-from ..course.files import require_writable
+from ..course.handout import materials
+from ..files import require_writable
 from .options import add_grading_rules
 
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..course.release import write_autograder, write_edition
+    from ..course.handout.edition import write_autograder, write_edition
 
     labs = sorted(set(args.labs or materials.lab_numbers()))
     if args.gradescope:

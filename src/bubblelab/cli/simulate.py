@@ -35,6 +35,6 @@ def run(args: argparse.Namespace) -> None:
     if args.trace:
         args.trace.write_text(to_chrome_json(trace))
     if args.plot:
-        from ..view.timeline import plot
+        from ..view.plots.timeline import plot
 
         plot(trace).savefig(args.plot)

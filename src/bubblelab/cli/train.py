@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from ..analysis.chrome import to_chrome_json
-from ..course.files import read_text, require_writable
+from ..files import read_text, require_writable
 from .options import (
     add_reports,
     add_sizes,
@@ -44,18 +44,18 @@ def run(args: argparse.Namespace) -> None:
     require_reports(args)
     require_writable(args.checkpoint)
     text = read_text(args.text) if args.text else None
-    from ..course import training
-    from ..runtime import joined
+    from ..apps import training
+    from ..runtime.processes import torchrun
 
-    schedule = chosen_schedule(args, stages=joined.world_size() or 4)
+    schedule = chosen_schedule(args, stages=torchrun.world_size() or 4)
     choices = {name: getattr(args, name) for name in (*RECIPE, "bf16") if getattr(args, name) is not None}
     saved = training.open_run(args.checkpoint, text, choices, args.device)
-    if saved.losses and joined.is_lead():
+    if saved.losses and torchrun.is_lead():
         print(f"Resuming {args.checkpoint} after step {len(saved.losses)}.", flush=True)
     losses, trace = training.train(
         saved, args.checkpoint, text, schedule, args.steps, args.every, args.device
     )
-    if not joined.is_lead():
+    if not torchrun.is_lead():
         return
     print(f"After {len(losses)} steps the loss has gone from {losses[0]:.4f} to {losses[-1]:.4f}.")
     if trace:
@@ -65,6 +65,6 @@ def run(args: argparse.Namespace) -> None:
     else:
         print("There was no step left to take or to trace; raise --steps to go on.")
     if args.plot:
-        from ..view.charts import plot_loss
+        from ..view.plots.charts import plot_loss
 
         plot_loss(losses).savefig(args.plot)

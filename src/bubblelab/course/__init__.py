@@ -1,1 +1,1 @@
-"""What surrounds the lessons: the demo, exercise checks, grading and student editions."""
+"""The labs: their exercises, how answers are checked and graded, and what is handed out."""

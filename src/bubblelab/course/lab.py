@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from ..runtime.shipping import ship
-from .attempt import Attempt
+from ..runtime.processes.pickling import ship
+from .checking.attempt import Attempt
+from .checking.marking import cases_of, mark, unanswered
 from .exercise import Case, Exercise, Wrong
 from .labs import exercises
-from .marking import cases_of, mark, unanswered
 
 
 class Lab:

@@ -1,1 +1,1 @@
-"""Real processes: the launcher, the transport, the executor and training."""
+"""Run a schedule on real processes. Start reading at pipeline.py."""

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..schedules.generators import even_ranges
+from .comm.messages import flatten, unflatten
 from .devices import device
-from .messages import flatten, unflatten
 
 USUAL = (torch.int64, torch.float32, torch.float64, torch.bool)
 

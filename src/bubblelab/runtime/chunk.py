@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from .batches import Pieces
+from .comm.messages import Message, pack, unpack
 from .devices import device
 from .loss import Loss
-from .messages import Message, pack, unpack
 from .recompute import Replay, snapshot
 from .split_backward import input_half
 

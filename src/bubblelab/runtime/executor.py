@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from .chunk import Chunk
-from .plan import Post, Step
-from .recorder import Recorder
-from .transport import Transport
+from .comm.transfer_order import Post, Step
+from .comm.transport import Transport
+from .recording.recorder import Recorder
 
 
 def execute(steps: list[Step], chunks: Mapping[int, Chunk], transport: Transport, recorder: Recorder) -> None:

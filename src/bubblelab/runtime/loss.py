@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .batches import Pieces
-from .messages import map_tensors
+from .comm.messages import map_tensors
 
 LossFn = Callable[[Any, Any], Tensor]
 ASK_FOR_WEIGHT = "give loss_weight=, a function of the targets that returns what the loss divides by"

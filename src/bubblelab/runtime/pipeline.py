@@ -16,20 +16,19 @@ from tqdm import tqdm
 from ..analysis.costs import Costs
 from ..analysis.simulation import simulate
 from ..analysis.trace import Trace
-from ..schedules.limits import require_count
+from ..arguments import require_count, require_positive, takes
 from ..schedules.schedule import Schedule
 from ..schedules.validation import validate
-from . import joined
 from .batches import split_batch
-from .launcher import takes
+from .comm.transfer_order import plan
 from .loss import LossFn
 from .placement import Layer, checked_layers, cut, find_ties, layer_number
-from .plan import plan
+from .processes import torchrun
+from .processes.pickling import ship
+from .processes.pool import Workers, seed
 from .rank import Rank, Settings
-from .recorder import require_pace
-from .shipping import ship
+from .recording.recorder import require_pace
 from .weights import MakeOptimizer
-from .workers import Workers, require_positive, seed
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Pipeline:
         )
         self._timeout = timeout and timeout + (simulate(schedule, pace).makespan if pace else 0)
         self._schedule, self._clip, self._device = schedule, clip, device
-        self._workers: Workers | joined.Joined | None = None
+        self._workers: Workers | torchrun.Joined | None = None
         self._closed = False
 
     def step(self, inputs: Any, targets: Any, lr: float | None = None) -> Result:
@@ -114,7 +113,7 @@ class Pipeline:
         accumulate = require_count("accumulate", accumulate)
         total = -(-len(batches) // accumulate) if isinstance(batches, Sized) else None
         remaining, losses = iter(batches), []
-        with tqdm(total=total, unit="step", disable=not (progress and joined.is_lead())) as bar:
+        with tqdm(total=total, unit="step", disable=not (progress and torchrun.is_lead())) as bar:
             while group := list(islice(remaining, accumulate)):
                 scale = 1 / len(group)
                 losses.append(scale * sum(self.backward(x, y, scale).loss for x, y in group))
@@ -179,7 +178,7 @@ class Pipeline:
         jobs = [ship(partial(_call, method, arguments(rank)), "The batch") for rank in workers.local_ranks]
         return workers.run(jobs, self._timeout)
 
-    def _start(self) -> Workers | joined.Joined:
+    def _start(self) -> Workers | torchrun.Joined:
         schedule, settings = self._schedule, self._settings
         plans = plan(schedule, settings.pace)
         ship(settings, "The loss function or the optimizer")
@@ -189,7 +188,7 @@ class Pipeline:
             layers = {number: self._layers[number] for part in mine for number in part}
             return ship(partial(_build, layers, plans[rank], settings), "A layer")
 
-        self._workers = (joined.Joined if joined.world_size() else Workers)(schedule.stages, self._device)
+        self._workers = (torchrun.Joined if torchrun.world_size() else Workers)(schedule.stages, self._device)
         names = self._workers.run(map(job, self._workers.local_ranks), self._timeout)
         if batch_norms := [name for each in names for name in each]:
             warnings.warn(

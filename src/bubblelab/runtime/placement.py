@@ -6,9 +6,9 @@ from numbers import Integral
 
 from torch import nn
 
+from ..arguments import takes
 from ..schedules.generators import even_ranges
 from ..schedules.schedule import Schedule
-from .launcher import takes
 
 Layer = nn.Module | Callable[[], nn.Module]
 

@@ -13,15 +13,15 @@ from ..analysis.costs import Costs
 from ..analysis.trace import Trace
 from .batches import Pieces
 from .chunk import Chunk
+from .comm.transfer_order import Step, forwards_only
+from .comm.transport import Transport
+from .comm.wire import Headers
 from .devices import device
 from .executor import execute
 from .loss import Loss, LossFn
 from .placement import Layer, Tie
-from .plan import Step, forwards_only
-from .recorder import StepRecorder
-from .transport import Transport
+from .recording.recorder import StepRecorder
 from .weights import MakeOptimizer, Weights
-from .wire import Headers
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..schedules.schedule import Schedule
 from .loss import LossFn
-from .machine import warn_if_crowded
 from .pipeline import Pipeline, Result
 from .placement import Layer
+from .processes.machine import warn_if_crowded
 
 
 def run_step(

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..arguments import require_count
 from . import generators, zero_bubble
 from .actions import ScheduleError
-from .limits import require_count, require_size
+from .limits import require_size
 from .schedule import Schedule
 
 

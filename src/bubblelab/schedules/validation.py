@@ -3,8 +3,8 @@
 from collections import Counter
 
 from .actions import Action, ScheduleError
+from .dependencies import needs, produces, runnable_order
 from .limits import require_size
-from .order import needs, produces, runnable_order
 from .schedule import Schedule
 
 COMES_AFTER = {"B": "F", "I": "F", "W": "I"}

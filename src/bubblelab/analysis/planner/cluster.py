@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 
-from ...schedules.limits import require_count
+from ...arguments import require_count
 
 MAX_GPUS = 2**20
 

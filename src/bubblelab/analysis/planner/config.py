@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...schedules.limits import require_count
+from ...arguments import require_count
 from .model import Model, gpt
 
 FAMILIES = ("gpt2", "llama", "mistral", "qwen2")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ...schedules.limits import require_count
+from ...arguments import require_count
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from ...schedules.limits import require_count
+from ...arguments import require_count
 from .cluster import Cluster
 from .config import from_config
 from .estimate import Batch, Layout, Split, chunk_layers, estimate

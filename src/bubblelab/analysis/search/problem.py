@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 
-from ...schedules.limits import require_count
+from ...arguments import require_count
 from ..costs import Costs
 
 Words = list[str]  # for each rank, its letters F, I and W; each kind takes the micro-batches in order

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...runtime.failures import WorkerError
-from ...runtime.shipping import ship
-from ...runtime.workers import Workers
-from ..guard import limit_memory
+from ...runtime.processes.failures import WorkerError
+from ...runtime.processes.pickling import ship
+from ...runtime.processes.pool import Workers
+from ..checking.guard import limit_memory
 from ..lab import Lab, is_stub
 from .notebook import Notebook
 

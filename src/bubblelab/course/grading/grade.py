@@ -6,9 +6,10 @@ import re
 import tempfile
 from dataclasses import dataclass
 
-from .. import labs, materials
+from .. import labs
+from ..checking.marking import cases_of, mark
 from ..exercise import Exercise, TooSlow, Wrong
-from ..marking import cases_of, mark
+from ..handout import materials
 from .extraction import extract
 from .notebook import Cell, Notebook, parse
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..files import decode
+from ...files import decode
 
 FORMAT = 1  # of the `bubblelab` entry in a lab's metadata
 SOURCE = re.compile(r'"cell_type":\s*"(\w+)"|"source":\s*')

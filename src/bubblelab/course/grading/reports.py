@@ -5,7 +5,7 @@ import re
 import textwrap
 from pathlib import Path
 
-from ..files import replacing
+from ...files import replacing
 from .grade import Grade, original
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")

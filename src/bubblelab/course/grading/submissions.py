@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from ..files import MAX_FILE_BYTES
+from ...files import MAX_FILE_BYTES
 from .notebook import Notebook, parse
 
 CLUTTER = {"__MACOSX", "__pycache__"}

@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 from ...analysis.simulation import simulate
 from ...schedules.catalog import schedule
-from ..attempt import MAX_RANKS, Attempt
+from ..checking import expect
+from ..checking.attempt import MAX_RANKS, Attempt
+from ..checking.dry_run import rehearse, stuck
+from ..checking.toy import randn
+from ..checking.wiretap import sends
 from ..exercise import Case, Exercise, Wrong
-from . import expect
-from .models import randn
-from .rehearsal import rehearse, stuck
-from .wiretap import sends
 
 
 def check_traffic(attempt: Attempt, sequences: int, tokens: int, hidden: int, stages: int, gbit: int) -> None:

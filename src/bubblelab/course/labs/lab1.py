@@ -10,11 +10,20 @@ from torch.nn.functional import mse_loss
 from ...analysis.costs import Costs
 from ...analysis.simulation import simulate
 from ...schedules.catalog import schedule
-from ..attempt import Attempt
+from ..checking import expect
+from ..checking.attempt import Attempt
+from ..checking.toy import (
+    WIDTH,
+    batch,
+    blocks,
+    gradient,
+    gradient_of,
+    one_process,
+    own_data,
+    same_gradients,
+)
+from ..checking.wiretap import sends
 from ..exercise import Case, Exercise, Wrong
-from . import expect
-from .models import WIDTH, batch, blocks, gradient, gradient_of, one_process, own_data, same_gradients
-from .wiretap import sends
 
 UNMATCHED = "Each send needs one receive, and two ranks must meet their messages in the same order."
 

@@ -11,11 +11,21 @@ from torch.nn.functional import cross_entropy, mse_loss
 from ...analysis.simulation import simulate
 from ...schedules.catalog import schedule
 from ...schedules.schedule import Schedule
-from ..attempt import Attempt
+from ..checking import expect
+from ..checking.attempt import Attempt
+from ..checking.encore import draw_and_train
+from ..checking.toy import (
+    WIDTH,
+    batch,
+    blocks,
+    gradient,
+    gradient_of,
+    one_process,
+    own_data,
+    randn,
+    same_gradients,
+)
 from ..exercise import Exercise, Wrong
-from . import expect
-from .encore import draw_and_train
-from .models import WIDTH, batch, blocks, gradient, gradient_of, one_process, own_data, randn, same_gradients
 
 PAD = -100
 

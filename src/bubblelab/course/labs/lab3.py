@@ -8,10 +8,10 @@ from typing import Any
 from ...analysis.costs import Costs
 from ...analysis.simulation import simulate
 from ...schedules.catalog import schedule
-from ..attempt import Attempt
+from ..checking import blocking, expect, orders
+from ..checking.attempt import Attempt
+from ..checking.encore import draw_and_train
 from ..exercise import Case, Exercise, Wrong
-from . import blocking, expect, orders
-from .encore import draw_and_train
 
 
 def given_job(rng: Random) -> Case:

@@ -7,10 +7,10 @@ from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
 from ...schedules.actions import ScheduleError
 from ...schedules.catalog import schedule
-from ..attempt import Attempt
+from ..checking import blocking, expect, orders
+from ..checking.attempt import Attempt
+from ..checking.encore import draw_and_train
 from ..exercise import Case, Exercise, Wrong
-from . import blocking, expect, orders
-from .encore import draw_and_train
 
 
 def check_placement(attempt: Attempt, layers: int, stages: int, chunks: int) -> None:

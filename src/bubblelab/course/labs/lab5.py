@@ -12,9 +12,9 @@ from ...analysis.costs import Costs
 from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
 from ...schedules.catalog import schedule
-from ..attempt import Attempt
+from ..checking import expect, toy
+from ..checking.attempt import Attempt
 from ..exercise import Case, Exercise, Wrong
-from . import expect, models
 
 DEEP = 20  # layers; from here on there are too many cuts to try
 
@@ -144,8 +144,8 @@ def check_packing(attempt: Attempt, lengths: list[int], microbatches: int) -> No
 
 
 def check_tied(attempt: Attempt, stages: int, rows: int) -> None:
-    ends = {rank: models.randn(rows, 3, seed=10 + rank) for rank in (0, stages - 1)}
-    others = [[models.randn(2, 2, seed=rank), models.randn(rows, seed=5 + rank)] for rank in range(stages)]
+    ends = {rank: toy.randn(rows, 3, seed=10 + rank) for rank in (0, stages - 1)}
+    others = [[toy.randn(2, 2, seed=rank), toy.randn(rows, seed=5 + rank)] for rank in range(stages)]
 
     def script(answer: Any, rank: int, ranks: int) -> tuple[Any, Any]:
         shared = ends[rank].clone() if rank in ends else None

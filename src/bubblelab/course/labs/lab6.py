@@ -14,10 +14,10 @@ from ...analysis.search import search
 from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
 from ...schedules.catalog import schedule
-from ..attempt import Attempt
+from ..checking import expect, toy
+from ..checking.attempt import Attempt
+from ..checking.encore import draw_and_train
 from ..exercise import Case, Exercise, Wrong
-from . import expect, models
-from .encore import draw_and_train
 
 BAR = 0.97  # of the frontier's speed
 TIMES = [(2, 2, 2), (3, 4, 3), (4, 3, 3), (2, 3, 2)]  # F, I and W
@@ -59,7 +59,7 @@ def check_forecast(attempt: Attempt, **job: Any) -> None:
 
 def check_gated(attempt: Attempt, rows: int, width: int, hidden: int) -> None:
     shapes = [(rows, width), (width, hidden), (width, hidden), (hidden, width), (rows, width)]
-    x, a, b, c, grad = (models.randn(*shape, seed=seed) for seed, shape in enumerate(shapes))
+    x, a, b, c, grad = (toy.randn(*shape, seed=seed) for seed, shape in enumerate(shapes))
 
     def script(answer: Callable) -> tuple:
         from torch.utils.flop_counter import FlopCounterMode  # slow to load, and only this check needs it
@@ -94,15 +94,15 @@ def check_gated(attempt: Attempt, rows: int, width: int, hidden: int) -> None:
 
 
 def check_late(attempt: Attempt, stages: int, microbatches: int, lag: int) -> None:
-    weights = [models.randn(models.WIDTH, models.WIDTH, seed=9 + rank) / 2 for rank in range(stages)]
-    inputs, targets = models.batch(2 * microbatches)
+    weights = [toy.randn(toy.WIDTH, toy.WIDTH, seed=9 + rank) / 2 for rank in range(stages)]
+    inputs, targets = toy.batch(2 * microbatches)
     actions = [("F", m) for m in range(microbatches)]
     for m in range(microbatches + lag):
         actions += [(kind, n) for kind, n in (("I", m), ("W", m - lag)) if 0 <= n < microbatches]
 
     def script(answer: Callable, rank: int, ranks: int) -> Any:
         data = (
-            each if each is None else each.split(2) for each in models.own_data(rank, ranks, inputs, targets)
+            each if each is None else each.split(2) for each in toy.own_data(rank, ranks, inputs, targets)
         )
         return answer(weights[rank], actions, rank, ranks, *data)
 
@@ -129,7 +129,7 @@ def check_late(attempt: Attempt, stages: int, microbatches: int, lag: int) -> No
         "Each W used the g of the latest I, which belongs to another micro-batch.": paired(0, lag),
         "Neither the x nor the g that a W uses is its own micro-batch's.": paired(microbatches, lag),
     }
-    models.same_gradients(found, paired(0, 0), mistakes, "Each W adds its own micro-batch's x.T @ g, once.")
+    toy.same_gradients(found, paired(0, 0), mistakes, "Each W adds its own micro-batch's x.T @ g, once.")
 
 
 def _costs(times: tuple[int, int, int]) -> Costs:

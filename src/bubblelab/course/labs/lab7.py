@@ -11,9 +11,9 @@ from torch.nn.functional import mse_loss
 
 from ...analysis.simulation import simulate
 from ...schedules.catalog import schedule
-from ..attempt import Attempt
+from ..checking import expect, toy
+from ..checking.attempt import Attempt
 from ..exercise import Case, Exercise, Wrong
-from . import expect, models
 
 RATE = 0.3
 ROWS = 3
@@ -89,11 +89,11 @@ def draw_row(rng: Random) -> Case:
 
 def check_stash(attempt: Attempt, layers: int, letters: str) -> None:
     def script(answer: Any) -> list[tuple]:
-        module = models.blocks(layers)
+        module = toy.blocks(layers)
         optimizer = torch.optim.SGD(module.parameters(), lr=RATE, momentum=0.5)
         under_way, records = [], []
         for position, kind in enumerate(letters):
-            tensor, now = models.randn(ROWS, models.WIDTH, seed=position), deepcopy(module)
+            tensor, now = toy.randn(ROWS, toy.WIDTH, seed=position), deepcopy(module)
             if kind == "F":
                 result = answer(module, tensor.clone())
                 if not (isinstance(result, tuple | list) and len(result) == 2 and callable(result[1])):
@@ -105,7 +105,7 @@ def check_stash(attempt: Attempt, layers: int, letters: str) -> None:
                 backward, x, then = under_way.pop(0)
                 found = backward(tensor.clone())
                 found = found.detach() if isinstance(found, Tensor) else found
-                records.append((found, models.gradient(module), deepcopy(module), then, now, x, tensor))
+                records.append((found, toy.gradient(module), deepcopy(module), then, now, x, tensor))
                 optimizer.step()
                 optimizer.zero_grad()
         return records
@@ -125,7 +125,7 @@ def judge_backward(
     advice = "The update reached the weights that the forward used. Does your copy share their memory?"
     if grads is None:
         raise Wrong("The module's parameters have no .grad, so the optimizer would not move them.")
-    expected, mistaken = models.gradient_of(old, then), models.gradient_of(new, now)
+    expected, mistaken = toy.gradient_of(old, then), toy.gradient_of(new, now)
     expect.same(grads, expected, "The parameters' gradient", {late: mistaken}, advice)
     advice = advice if isinstance(found, Tensor) else "`backward` must return the gradient of x."
     expected, mistaken = (torch.autograd.grad(loss, x)[0] for loss in (old, new))
@@ -133,7 +133,7 @@ def judge_backward(
 
 
 def first_weights(rank: int) -> Tensor:
-    return models.randn(models.WIDTH, models.WIDTH, seed=100 + rank) / 2
+    return toy.randn(toy.WIDTH, toy.WIDTH, seed=100 + rank) / 2
 
 
 def delayed_sgd(delays: list[int], count: int) -> list[Tensor]:
@@ -141,7 +141,7 @@ def delayed_sgd(delays: list[int], count: int) -> list[Tensor]:
     history = [[first_weights(rank) for rank in range(len(delays))]]
     for m in range(count):
         used = [history[max(0, m - late)][r].clone().requires_grad_() for r, late in enumerate(delays)]
-        x, target = models.batch(ROWS, seed=m)
+        x, target = toy.batch(ROWS, seed=m)
         for weights in used:
             x = torch.tanh(x @ weights)
         grads = torch.autograd.grad(mse_loss(x, target), used)
@@ -153,8 +153,8 @@ def check_vertical(attempt: Attempt, stages: int, count: int) -> None:
     rows = schedule("1f1b", stages, count).rows
 
     def script(answer: Callable[..., Any], rank: int, ranks: int) -> Any:
-        inputs, targets = map(torch.stack, zip(*(models.batch(ROWS, seed=m) for m in range(count))))
-        data = models.own_data(rank, ranks, inputs, targets)
+        inputs, targets = map(torch.stack, zip(*(toy.batch(ROWS, seed=m) for m in range(count))))
+        data = toy.own_data(rank, ranks, inputs, targets)
         result = answer(first_weights(rank), *data, [action[1:] for action in rows[rank]], rank, ranks, RATE)
         return result.detach() if isinstance(result, Tensor) else result
 

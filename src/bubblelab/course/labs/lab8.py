@@ -16,9 +16,9 @@ from torch.nn.functional import cross_entropy
 from ...analysis.planner.cluster import Cluster
 from ...analysis.planner.ranking import plan
 from ...schedules.catalog import schedule
-from ..attempt import Attempt
+from ..checking import expect, toy, wiretap
+from ..checking.attempt import Attempt
 from ..exercise import Case, Exercise, Wrong
-from . import expect, models, wiretap
 
 NUMBERS_A_ROW = 4  # that a rank may give to all-reduces, in the loss
 RATE, DECAY = 0.5, 0.9
@@ -115,7 +115,7 @@ def all_reduces() -> Iterator[list[int]]:
 
 
 def check_loss(attempt: Attempt, columns: list[int], rows: int, scale: int) -> None:
-    logits = scale * models.randn(rows, sum(columns), seed=rows)
+    logits = scale * toy.randn(rows, sum(columns), seed=rows)
     targets = torch.linspace(0, sum(columns) - 1, rows).long()
     targets[1] = columns[0]  # the first word of rank 1, where an inclusive bound goes wrong
     parts = [part.clone() for part in logits.split(columns, dim=1)]
@@ -151,8 +151,8 @@ def check_loss(attempt: Attempt, columns: list[int], rows: int, scale: int) -> N
 
 
 def check_update(attempt: Attempt, ranks: int, shard: int, limit: float) -> None:
-    start, momentum = (models.randn(ranks * shard, seed=seed) for seed in (0, 1))
-    grads = models.randn(ranks, ranks * shard, seed=2)
+    start, momentum = (toy.randn(ranks * shard, seed=seed) for seed in (0, 1))
+    grads = toy.randn(ranks, ranks * shard, seed=2)
 
     def script(answer: Any, rank: int, ranks: int) -> Any:
         return answer(start.clone(), grads[rank].clone(), momentum.chunk(ranks)[rank].clone(), limit)

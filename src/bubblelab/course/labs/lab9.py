@@ -15,9 +15,9 @@ from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
 from ...schedules.catalog import schedule
 from ...schedules.schedule import Schedule
-from ..attempt import Attempt
+from ..checking import expect, toy
+from ..checking.attempt import Attempt
 from ..exercise import Case, Exercise, Wrong
-from . import expect, models
 
 MENU = {"gpipe": 1, "1f1b": 1, "zb_h1": 1, "interleaved": 2}  # each with its v
 CHUNKS = MENU | {"zb_v": 2}
@@ -151,8 +151,8 @@ def _draw_link(rng: Random) -> Case:
 
 def check_padding(attempt: Attempt, real: list[int]) -> None:
     length, count = max(real), len(real)
-    logits = models.randn(count, length, models.WIDTH)
-    targets = models.randn(count, length, models.WIDTH, seed=1).argmax(2)
+    logits = toy.randn(count, length, toy.WIDTH)
+    targets = toy.randn(count, length, toy.WIDTH, seed=1).argmax(2)
     targets[torch.arange(length) >= torch.tensor(real)[:, None]] = -100
     # Two sequences in a micro-batch, so that scaling by the number of sequences cannot pass for M.
     logits, targets = logits.repeat_interleave(2, 0), targets.repeat_interleave(2, 0)
@@ -180,20 +180,20 @@ def check_padding(attempt: Attempt, real: list[int]) -> None:
 
 def check_accumulation(attempt: Attempt, name: str, stages: int, microbatches: int, steps: int) -> None:
     made = schedule(name, stages, microbatches, CHUNKS[name])
-    model, last = models.blocks(made.virtual_stages), made.virtual_stages - 1
-    batches = [models.batch(2 * microbatches, seed) for seed in range(steps)]
+    model, last = toy.blocks(made.virtual_stages), made.virtual_stages - 1
+    batches = [toy.batch(2 * microbatches, seed) for seed in range(steps)]
 
     def script(answer: Any, rank: int, ranks: int) -> dict[int, Tensor | None]:
         pieces: dict[int, nn.Module] = {k: model[k] for k in range(last + 1) if made.placement[k] == rank}
         answer(
             pieces, made, [(x if 0 in pieces else None, y if last in pieces else None) for x, y in batches]
         )
-        return {k: models.gradient(piece) for k, piece in pieces.items()}
+        return {k: toy.gradient(piece) for k, piece in pieces.items()}
 
     parts = attempt.launch(script, stages, "Every rank must call step once for each batch.")
     found = {k: grad for part in parts for k, grad in part.items()}
     for k in reversed(range(last + 1)):
-        each = torch.stack([models.one_process(model, *batch)[k] for batch in batches])
+        each = torch.stack([toy.one_process(model, *batch)[k] for batch in batches])
         shrunk = torch.stack([grad / microbatches ** (steps - 1 - i) for i, grad in enumerate(each)])
         mistakes = {
             "Each step divides all of .grad by M, also what earlier steps left there.": shrunk.sum(0),

@@ -1,0 +1,35 @@
+"""`bl.explore()`: the explorer, joined to the runtime that its button needs."""
+
+from collections.abc import Iterable
+
+from ..analysis.costs import Costs
+from ..analysis.trace import Trace
+from ..schedules.schedule import Schedule
+from ..view.live.explorer import PANELS, Explorer
+from ..view.live.setting import Setting
+
+
+def explore(
+    schedule: str = "1f1b",
+    compare: str | None = None,
+    *,
+    stages: int = 4,
+    microbatches: int = 8,
+    chunks: int = 1,
+    backward: float = 2.0,
+    link: float = 0.0,
+    show: str | Iterable[str] = PANELS,
+) -> Explorer:
+    """Sliders over one schedule, or two, with a button that runs the setting on real processes.
+
+    A forward through all that one rank holds takes one time unit; `backward` and `link` (the delay of each
+    transfer) are in those units. `chunks` applies to the schedules whose v can vary, such as "interleaved".
+    `show` picks from "timeline", "bubble", "memory", "transfers" and "scrubber".
+    """
+    return Explorer(Setting(schedule, compare, stages, microbatches, chunks, backward, link), show, _run)
+
+
+def _run(schedule: Schedule, pace: Costs) -> Trace:
+    from .paced_step import rehearse  # loads torch, which only the button needs
+
+    return rehearse(schedule, pace)

@@ -1,0 +1,81 @@
+"""Run a learner's answer in other processes, where a loop, a deadlock or a crash can be ended."""
+
+import os
+import pickle
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ...runtime.processes.failures import WorkerError
+from ...runtime.processes.pickling import ship
+from ...runtime.processes.pool import Workers
+from ..exercise import TooSlow, Unanswered, Wrong
+from .guard import guarded, limit_memory
+
+MAX_RANKS = 3  # what a small autograder has memory for
+
+
+@dataclass
+class Attempt:
+    """What a check is given. The answer is only ever loaded in a worker, on the CPU and in float64."""
+
+    answer: bytes
+    may_use: Sequence[str]
+    timeout: float
+    _single: Workers | None = None
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """What the answer returns for these arguments."""
+        return self.run(lambda answer: answer(*args, **kwargs))
+
+    def run(self, script: Callable[[Any], Any]) -> Any:
+        """What `script(answer)` returns. Calls share one worker, so they are cheap."""
+        if not (self._single and self._single.close.alive):
+            self._single = Workers(1, "cpu")
+        return self._on(self._single, lambda answer, rank, ranks: script(answer))[0]
+
+    def launch(self, script: Callable[[Any, int, int], Any], ranks: int, deadlock: str = "") -> list[Any]:
+        """What `script(answer, rank, ranks)` returns on each rank. `deadlock` is its likely cause."""
+        assert ranks <= MAX_RANKS
+        with closing(Workers(ranks, "cpu")) as workers:
+            return self._on(workers, script, deadlock)
+
+    def close(self) -> None:
+        if self._single:
+            self._single.close()
+
+    def _on(self, workers: Workers, script: Callable, deadlock: str = "") -> list[Any]:
+        job = ship(partial(_job, script, self.answer, self.may_use), "The check")
+        try:
+            return workers.run([job] * workers.ranks, self.timeout)
+        except WorkerError as error:
+            raise _explained(error, workers.ranks, self.timeout, deadlock) from None
+
+
+def _job(script: Callable, answer: bytes, may_use: Sequence[str], state: dict[str, Any]) -> Any:
+    limit_memory()
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    os.environ["BUBBLELAB_DEVICE"] = "cpu"
+    return script(guarded(pickle.loads(answer), may_use), dist.get_rank(), dist.get_world_size())
+
+
+def _explained(error: WorkerError, ranks: int, timeout: float, deadlock: str) -> Wrong:
+    places = str(error).partition("\n")[2]
+    if error.kind == "NotImplementedError":
+        return Unanswered("")
+    if error.kind == "timeout":
+        return TooSlow(
+            f"It was still running after {timeout:g} s; look for a loop that never ends.\n{places}"
+        )
+    if error.kind == "deadlock":
+        return Wrong(f"{error}\n{deadlock}".strip())
+    if error.kind in ("NotAllowed", "Wrong"):
+        reason = str(error).split(f"{error.kind}: ", 1)[1].split("\n  line ")[0]
+        return Wrong(f"Not accepted: {reason}." if error.kind == "NotAllowed" else reason)
+    return Wrong(str(error).removeprefix("On rank 0, ") if ranks == 1 else str(error))

@@ -1,0 +1,135 @@
+"""Judge a training step whose only messages are blocking, untagged sends and receives.
+
+gloo forgives orders that hang or cross tensors on NCCL, but only through tags, groups and calls that return
+early. `Link` offers none of them, and the judge counts the messages that went through it.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...analysis.simulation import simulate
+from ...schedules.actions import Action
+from ...schedules.schedule import Schedule
+from ..exercise import Wrong
+from . import expect
+from .attempt import Attempt
+
+SHAPE = (2, 3)  # of every activation and gradient
+
+
+class Link:
+    def __init__(self) -> None:
+        self.sent = 0
+
+    def send(self, tensor: Tensor, rank: int) -> None:
+        if not isinstance(tensor, Tensor) or tensor.shape != SHAPE:
+            raise Wrong(
+                f"Rank {dist.get_rank()} tried to send {tensor!r:.40}, which is no activation or gradient. "
+                "The last stage's forward and the first stage's backward have nothing to send."
+            )
+        if threading.current_thread() is not threading.main_thread():
+            raise Wrong(
+                "A send from another thread does not block the rank; use the order of the calls alone."
+            )
+        dist.send(tensor.detach().double().contiguous(), rank)
+        self.sent += 1
+
+    def recv(self, rank: int) -> Tensor:
+        tensor = torch.empty(SHAPE, dtype=torch.float64)
+        dist.recv(tensor, rank)
+        return tensor
+
+
+class Piece:
+    """The lessons' `Stage`, one layer deep. It notes each action and its input in `log`."""
+
+    def __init__(self, index: int, count: int, microbatches: int, log: list[tuple[Action, Any]]) -> None:
+        self.first, self.last, self._index, self._log = index == 0, index == count - 1, index, log
+        generator = torch.Generator().manual_seed(index)
+        self._weight = torch.randn(SHAPE[1], SHAPE[1], generator=generator, dtype=torch.float64)
+        self._weight.requires_grad_()
+        self._data = torch.randn(microbatches, *SHAPE, generator=generator, dtype=torch.float64)
+        self._held: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def forward(self, m: int, received: Tensor | None) -> Tensor:
+        x = self._note("F", m, received, self.first)
+        x = self._data[m] if x is None else x.requires_grad_()
+        y = torch.tanh(x @ self._weight / 2)
+        if self.last:
+            y = (y - self._data[m]).square().mean()
+        self._held[m] = x, y
+        return y.detach()
+
+    def backward(self, m: int, received: Tensor | None) -> Tensor | None:
+        gradient = self._note("B", m, received, self.last)
+        if m not in self._held:
+            raise Wrong(f"{self._index}B{m} ran with no forward held for it. Follow the given order.")
+        x, y = self._held.pop(m)
+        y.backward(gradient)
+        return x.grad
+
+    def _note(self, kind: str, m: int, received: Tensor | None, starts_here: bool) -> Tensor | None:
+        action = Action(self._index, kind, m)
+        if starts_here != (received is None):
+            wanted = "None, as nothing comes before it" if starts_here else "its neighbour's result"
+            raise Wrong(f"{action} was given {received!r:.40}; it needs {wanted}.")
+        self._log.append((action, None if received is None else received.detach().clone()))
+        return None if received is None else received.detach().clone()
+
+
+def judge(attempt: Attempt, schedule: Schedule, call: Callable[..., None], deadlock: str) -> None:
+    """`call(answer, pieces, link, rank)` must run that rank's row, with every action given its own input."""
+    count, microbatches = schedule.virtual_stages, schedule.microbatches
+
+    def script(answer: Any, rank: int, ranks: int) -> tuple[list, int]:
+        log: list[tuple[Action, Any]] = []
+        pieces, link = {k: Piece(k, count, microbatches, log) for k in range(rank, count, ranks)}, Link()
+        call(answer, pieces, link, rank)
+        return log, link.sent
+
+    logs, sent = zip(*attempt.launch(script, schedule.stages, deadlock))
+    for rank, log in enumerate(logs):
+        _same_order(rank, [action for action, _ in log], schedule.rows[rank])
+    trace, inputs = simulate(schedule), _inputs_in_one_process(count, microbatches)
+    given = dict(entry for log in logs for entry in log)
+    for rank, action, *_ in trace.events:  # causes come first, so the first wrong input is the fault
+        if inputs[action] is not None and not expect.close(given[action], inputs[action]):
+            owners = [a for a, x in inputs.items() if x is not None and expect.close(given[action], x)]
+            cause = (
+                f"the tensor meant for {owners[0]}. Only the order of the messages says which is which"
+                if owners
+                else "a tensor that is not its neighbour's result. Pass each result on unchanged"
+            )
+            raise expect.fault(f"On rank {rank}, {action} was given {cause}.", trace, (rank, action))
+    if sum(sent) != len(trace.transfers):
+        raise Wrong(
+            f"Expected {len(trace.transfers)} messages through `link`; got {sum(sent)}. "
+            "Send each result once, with link.send and nothing else."
+        )
+
+
+def _same_order(rank: int, ran: Sequence[Action], row: Sequence[Action]) -> None:
+    for position, (got, wanted) in enumerate(zip_longest(ran, row, fillvalue="nothing"), start=1):
+        if got != wanted:
+            raise Wrong(
+                f"On rank {rank}, action number {position} should be {wanted}; it ran {got}. "
+                "Keep the given order of the actions, and move only the messages."
+            )
+
+
+def _inputs_in_one_process(count: int, microbatches: int) -> dict[Action, Any]:
+    log: list[tuple[Action, Any]] = []
+    pieces = [Piece(k, count, microbatches, log) for k in range(count)]
+    for m in range(microbatches):
+        activation = gradient = None
+        for piece in pieces:
+            activation = piece.forward(m, activation)
+        for piece in reversed(pieces):
+            gradient = piece.backward(m, gradient)
+    return dict(log)

@@ -1,0 +1,102 @@
+"""What many checks ask: is it a number, is it this tensor, is it a schedule of this size?"""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...analysis.simulation import simulate
+from ...analysis.trace import Trace
+from ...schedules.actions import ScheduleError
+from ...schedules.schedule import Schedule
+from ...schedules.validation import validate
+from ..exercise import Wrong
+
+
+def number(value: Any, what: str) -> float:
+    value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise Wrong(f"{what} must be a finite number; got {value!r:.60}.")
+    return float(value)
+
+
+def numbers(values: Any, *names: str) -> list[float]:
+    """The answer to a numeric question that asks for these quantities, in this order."""
+    if not isinstance(values, list | tuple) or len(values) != len(names):
+        raise Wrong(f"Expected {len(names)} numbers ({'; '.join(names)}); got {values!r:.60}.")
+    return [number(value, name.capitalize()) for value, name in zip(values, names)]
+
+
+def near(actual: float, expected: float, what: str, mistakes: Mapping[str, float], advice: str) -> None:
+    """Within 0.5%. The expected number is the whole answer, so the message leaves it out."""
+    if not math.isclose(actual, expected, rel_tol=0.005):
+        side = "high" if actual > expected else "low"
+        fitting = (text for text, value in mistakes.items() if math.isclose(actual, value, rel_tol=0.005))
+        raise Wrong(f"{what}: {actual:g} is too {side}.\n{next(fitting, advice)}")
+
+
+def close(actual: Any, expected: Tensor) -> bool:
+    if not isinstance(actual, Tensor) or actual.shape != expected.shape:
+        return False
+    return torch.allclose(actual.double(), expected.double(), rtol=1e-7, atol=1e-9)
+
+
+def same(
+    actual: Any, expected: Tensor, what: str, mistakes: Mapping[str, Tensor] = {}, advice: str = ""
+) -> None:
+    """`mistakes` maps a sentence to the tensor that this mistake would give; `advice` covers the rest."""
+    if close(actual, expected):
+        return
+    likely = next((sentence for sentence, result in mistakes.items() if close(actual, result)), advice)
+    raise Wrong(f"{what}: expected {_glimpse(expected)}, got {_glimpse(actual)}.\n{likely}".strip())
+
+
+def schedule(rows: Any, stages: int, microbatches: int, virtual_stages: int | None = None) -> Schedule:
+    """The learner's rows as a valid Schedule of this size, or else their timeline and its fault."""
+    if not isinstance(rows, Schedule | list | tuple):
+        raise Wrong(f"Expected one list of actions for each rank; got {rows!r:.60}.")
+    try:
+        made = rows if isinstance(rows, Schedule) else Schedule(rows, "Yours")
+    except ScheduleError as error:
+        raise Wrong(str(error)) from None
+    try:
+        validate(made)
+    except ScheduleError as error:
+        raise Wrong(str(error), partial(_plot_fault, made, error) if any(made.rows) else None) from None
+    sizes = {
+        "ranks": (stages, made.stages),
+        "micro-batches": (microbatches, made.microbatches),
+        "virtual stages": (virtual_stages or stages, made.virtual_stages),
+    }
+    for what, (wanted, got) in sizes.items():
+        if got != wanted:
+            raise fault(f"Expected {wanted} {what}; the schedule has {got}.", simulate(made))
+    return made
+
+
+def fault(message: str, trace: Trace, *faults: Any) -> Wrong:
+    """A failure shown on the learner's own timeline, with these (rank, action) pairs outlined."""
+    return Wrong(message, partial(_plot, trace, faults))
+
+
+def _plot(trace: Trace, faults: Any) -> Any:
+    from ...view.plots.timeline import plot  # a grader never draws, and need not load matplotlib
+
+    return plot(trace, faults=faults)
+
+
+def _plot_fault(made: Schedule, error: ScheduleError) -> Any:
+    from ...view.plots.timeline import plot_fault
+
+    return plot_fault(made, error)
+
+
+def _glimpse(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return f"{value!r:.60}"
+    first = ", ".join(f"{each:.6g}" for each in value.flatten()[:3].tolist())
+    return f"[{first}{', ...' * (value.numel() > 3)}] of shape {tuple(value.shape)}" if value.dim() else first

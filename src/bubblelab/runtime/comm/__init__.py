@@ -1,0 +1,1 @@
+"""Messages between ranks: the order of the transfers, their transport, and their bytes."""

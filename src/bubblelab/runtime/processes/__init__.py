@@ -1,0 +1,1 @@
+"""Worker processes: starting them, giving them jobs, watching them and ending them."""

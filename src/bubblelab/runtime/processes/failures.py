@@ -1,0 +1,91 @@
+"""What a worker reports when it fails or waits, and the error that the parent makes of it."""
+
+import linecache
+import signal
+import traceback
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from ...locations import PACKAGE
+
+Line = tuple[str, int, str]  # file, line number, function
+PLUMBING = (f"{Path(torch.__file__).parent}/", f"{PACKAGE}/")
+
+
+class WorkerError(RuntimeError):
+    """A run on several processes failed. All its workers have been stopped.
+
+    `kind` is the name of the exception that a worker raised, or "deadlock", "timeout" or "killed".
+    `rank` is the rank at fault, where there is just one.
+    """
+
+    def __init__(self, message: str, kind: str = "", rank: int | None = None) -> None:
+        super().__init__(message)
+        self.kind, self.rank = kind, rank
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of the launcher's own frames."""
+        return [f"WorkerError: {self}"]
+
+
+class Failure(NamedTuple):
+    kind: str
+    message: str
+    lines: list[Line]
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        return cls(type(error).__name__, str(error)[:5000], lines_of(traceback.walk_tb(error.__traceback__)))
+
+
+class Status(NamedTuple):
+    lines: list[Line]
+    waiting: str  # for whom, if the rank is inside a wait
+    still: bool  # it was in the same wait at the last heartbeat, and has used no CPU since
+
+
+def lines_of(frames: Iterable[tuple[FrameType, int]]) -> list[Line]:
+    """The user's own lines, outermost first; the innermost lines if none is theirs."""
+    lines = [(frame.f_code.co_filename, number, frame.f_code.co_name) for frame, number in frames]
+    ours = [i for i, (file, _, _) in enumerate(lines) if file.startswith(PLUMBING)]
+    theirs = [line for line in lines[min(ours, default=0) :] if not line[0].startswith(PLUMBING)]
+    return theirs[-8:] or lines[-2:]
+
+
+def raised(rank: int, failure: Failure) -> WorkerError:
+    where = "".join(f"\n  {_show(line)}" for line in failure.lines)
+    return WorkerError(f"On rank {rank}, {failure.kind}: {failure.message}{where}", failure.kind, rank)
+
+
+def killed(rank: int, exit_code: int | None) -> WorkerError:
+    code = exit_code or 0
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    hints: dict[int, str] = {
+        signal.SIGKILL: " The system does that when memory runs out.",
+        signal.SIGABRT: " gloo does that when a message is larger than the tensor given to receive it.",
+    }
+    return WorkerError(f"The process of rank {rank} {how}.{hints.get(-code, '')}", "killed", rank)
+
+
+def stuck(kind: str, opening: str, statuses: Mapping[int, Status | None], ranks: int) -> WorkerError:
+    """Where each rank is. `statuses` holds the ranks that have not finished."""
+    report = [opening]
+    for rank in range(ranks):
+        if status := statuses.get(rank):
+            report.append(f"  rank {rank} {status.waiting or 'is running'} at {_show(status.lines[-1])}")
+        else:
+            report.append(f"  rank {rank} {'does not answer' if rank in statuses else 'has finished'}")
+    return WorkerError("\n".join(report), kind)
+
+
+def _show(line: Line) -> str:
+    """Run in the parent, because only the kernel knows the source of a cell."""
+    file, number, function = line
+    in_cell = "ipykernel_" in file or file.startswith("<ipython")
+    source = linecache.getline(file, number).strip()
+    place = f"line {number} of {'its cell' if in_cell else Path(file).name}, in {function}"
+    return f"{place}: {source}" if source else place

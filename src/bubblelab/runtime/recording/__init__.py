@@ -1,0 +1,1 @@
+"""Measuring a run: when each action ran, and how many bytes it held."""

@@ -1,0 +1,111 @@
+"""Time one rank's actions, pace them, and count their memory."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...analysis.costs import Costs
+from ...analysis.trace import Event, MemorySample, Trace, Transfer
+from ...schedules.actions import KINDS, Action
+from ..devices import current_hardware, device
+from ..processes.machine import warn_if_crowded
+from .clock import Clock, Mark, now, sleep_until
+from .meter import Meter
+
+
+class Recorder:
+    """Make one on every rank, wrap each piece of compute in `action`, and join their traces with Trace.join.
+
+    With `pace`, each action sleeps until it has lasted its cost, in seconds, as a host waits for its GPU.
+    With `memory`, what autograd saves is counted until it is freed, except parameters and `ignore`.
+    """
+
+    def __init__(
+        self, pace: Costs | None = None, memory: bool = False, ignore: Iterable[Tensor] = ()
+    ) -> None:
+        require_pace(pace)
+        self.pace = pace
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self._durations = pace.durations(pace.listed_stages) if pace else {}
+        self._meter = Meter([ignore] if isinstance(ignore, Tensor) else ignore) if memory else None
+        self._events: list[tuple[Action, Mark, Mark]] = []
+        self._levels: list[tuple[Mark, int]] = []
+        self._due = 0.0
+        self._begin()
+        self._clock = Clock(use_events=device().type == "cuda" and not pace)
+
+    def _begin(self) -> None:
+        if dist.is_initialized():
+            if self.rank == 0 and not (self.pace or self._meter or current_hardware().gpus):
+                warn_if_crowded(dist.get_world_size())
+            dist.barrier()
+
+    @contextmanager
+    def action(self, stage: int, kind: str, microbatch: int) -> Iterator[None]:
+        if kind not in KINDS:
+            raise ValueError(f"An action's kind is one of {', '.join(KINDS)}; got {kind!r}.")
+        action = Action(stage, kind, microbatch)
+        self._let_gpu_finish()
+        start, self._due = self._clock.mark(), now() + self._duration(action)
+        with self._meter.watching() if self._meter else nullcontext():
+            yield
+        self._let_gpu_finish()
+        sleep_until(self._due)
+        end = self._clock.mark()
+        self._events.append((action, start, end))
+        if self._meter:
+            self._levels += [(start, self._meter.take_peak()), (end, self._meter.bytes)]
+
+    def hold(self, tensor: Tensor) -> None:
+        """Count `tensor` too, such as a message's buffer, until it is freed."""
+        if self._meter:
+            self._meter.hold(tensor)
+
+    def trace(self) -> Trace:
+        """This rank's part of the trace."""
+        seconds = self._clock.seconds
+        events = tuple(Event(self.rank, a, seconds(start), seconds(end)) for a, start, end in self._events)
+        memory = tuple(MemorySample(self.rank, seconds(mark), level) for mark, level in self._levels)
+        kind = "paced" if self.pace else "measured"
+        return Trace(kind, "custom", events, self._transfers(), memory, str(current_hardware()))  # type: ignore[arg-type]
+
+    def _transfers(self) -> tuple[Transfer, ...]:
+        return ()
+
+    def _duration(self, action: Action) -> float:
+        if not self.pace:
+            return 0.0
+        costs, scales = self._durations[action.kind], self.pace.microbatch_scale
+        return costs[action.stage if len(costs) > 1 else 0] * (scales[action.microbatch] if scales else 1)
+
+    def _let_gpu_finish(self) -> None:
+        if self.pace and device().type == "cuda":
+            torch.cuda.current_stream().synchronize()
+
+
+class StepRecorder(Recorder):
+    """The executor's recorder, which also notes transfers. Its pipeline warns of crowding, once."""
+
+    def _begin(self) -> None:
+        self._arrivals: list[tuple[int, Action, float, Mark, int]] = []
+
+    def action_end(self) -> float:
+        """When the action that is now running will have ended."""
+        return max(now(), self._due)
+
+    def arrived(self, source: int, action: Action, sent: float, size: int) -> None:
+        self._arrivals.append((source, action, sent, self._clock.mark(), size))
+
+    def _transfers(self) -> tuple[Transfer, ...]:
+        return tuple(
+            Transfer(source, self.rank, action, sent, max(sent, self._clock.seconds(taken)), size)
+            for source, action, sent, taken, size in self._arrivals
+        )
+
+
+def require_pace(pace: object) -> None:
+    if not isinstance(pace, Costs | None):
+        raise ValueError(f"pace must be costs in seconds, such as bl.Costs(forward=0.04); got {pace!r:.60}.")

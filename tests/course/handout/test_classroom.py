@@ -1,0 +1,100 @@
+"""Handing the course out: init, release, Gradescope and nbgrader."""
+
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import ROOT
+
+from bubblelab.cli import main
+from bubblelab.course import labs
+from bubblelab.course.grading.notebook import parse
+
+
+def test_init_never_overwrites(tmp_path):
+    assert main(["init", str(tmp_path)]) == 0
+    mine, deleted = tmp_path / "labs" / "03_1f1b.ipynb", tmp_path / "notebooks" / "01_naive.ipynb"
+    mine.write_text("my work")
+    deleted.unlink()
+    assert main(["init", str(tmp_path)]) == 0
+    assert mine.read_text() == "my work"
+    assert deleted.read_bytes() == (ROOT / "notebooks" / deleted.name).read_bytes()
+    assert main(["init", str(mine)]) == 2
+
+
+def test_an_edition_has_the_chosen_labs_with_their_seed_and_no_secret(tmp_path):
+    edition = tmp_path / "edition"
+    options = ["--labs", "1", "3", "--seed", "7", "--hidden-seed", "987654321"]
+    assert main(["release", str(edition), *options, "--gradescope", str(tmp_path / "grader.zip")]) == 0
+    notebooks = [parse(path.name, path.read_bytes()) for path in sorted((edition / "labs").iterdir())]
+    assert [(each.lab, each.seed) for each in notebooks] == [(1, 7), (3, 7)]
+    everything = b"".join(path.read_bytes() for path in edition.rglob("*") if path.is_file())
+    assert b"BEGIN SOLUTION" not in everything and b"987654321" not in everything
+    assert "--nbval" in (edition / ".github" / "workflows" / "labs.yml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (".", "not empty"),
+        ("new --labs 77", "no notebook for lab 77"),
+        ("new --gradescope new/a.zip", "outside"),
+    ],
+)
+def test_a_refused_release_writes_nothing(arguments, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("mine").touch()
+    assert main(["release", *arguments.split()]) == 2
+    assert words in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_gradescope_autograder_runs_its_own_scripts(tmp_path):
+    root, archive = tmp_path / "autograder", tmp_path / "grader.zip"
+    assert main(["release", str(tmp_path / "edition"), "--labs", "2", "--gradescope", str(archive)]) == 0
+    zipfile.ZipFile(archive).extractall(root / "source")
+    shutil.copy(root / "source" / "run_autograder", root)
+    subprocess.run(["bash", root / "source" / "setup.sh"], check=True)
+    (root / "submission").mkdir()
+    for folder, expected in [(None, 0), ("labs", 0), ("solutions", 20)]:
+        if folder:
+            shutil.copy(ROOT / folder / "02_gpipe.ipynb", root / "submission" / "mine.ipynb")
+        subprocess.run(["bash", root / "run_autograder"], check=True)
+        tests = json.loads((root / "results" / "results.json").read_text())["tests"]
+        assert [set(test) for test in tests] == [
+            {"name", "score", "max_score", "output", "visibility"}
+        ] * len(labs.exercises(2))
+        assert (sum(t["score"] for t in tests), sum(t["max_score"] for t in tests)) == (expected, 20)
+    shutil.rmtree(root / "source" / "venv")
+
+
+@pytest.mark.slow
+def test_a_lab_goes_through_nbgrader(tmp_path, monkeypatch):
+    from nbgrader.api import Gradebook
+
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")  # nbgrader runs alembic by name
+
+    def nbgrader(*arguments):
+        subprocess.run([sys.executable, "-m", "nbgrader", *arguments], cwd=tmp_path, check=True)
+
+    def place(source, folder):
+        (tmp_path / folder).mkdir(parents=True)
+        shutil.copy(source, tmp_path / folder)
+
+    solved = ROOT / "solutions" / "01_naive.ipynb"
+    (tmp_path / "nbgrader_config.py").write_text("c.ExecutePreprocessor.timeout = 120\n")
+    place(solved, "source/lab1")
+    nbgrader("generate_assignment", "lab1")
+    released = tmp_path / "release" / "lab1" / solved.name
+    assert "BEGIN SOLUTION" not in released.read_text()
+    place(solved, "submitted/solved/lab1")
+    place(released, "submitted/blank/lab1")
+    nbgrader("autograde", "lab1")
+    with Gradebook(f"sqlite:///{tmp_path}/gradebook.db") as book:
+        assert [book.find_submission("lab1", name).code_score for name in ("solved", "blank")] == [20, 0]

@@ -1,0 +1,26 @@
+"""The manual says what the package does."""
+
+import re
+
+from helpers import ROOT
+
+import bubblelab as bl
+from bubblelab.cli import COMMANDS
+
+DOCS = ROOT / "docs"
+
+
+def test_every_public_name_and_command_is_documented_and_exists():
+    assert set(re.findall(r"\bbl\.(\w+)", (DOCS / "api.md").read_text())) == set(bl.__all__)
+    assert all(callable(getattr(bl, name)) for name in bl.__all__)
+    assert all(f"`{command}" in (DOCS / "cli.md").read_text() for command in COMMANDS)
+
+
+def test_the_examples_run():
+    names = {}
+    for page in ("../README.md", "api.md", "planner.md"):
+        for code in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
+            exec(code, names)
+    assert names["losses"][-1] < names["losses"][0]
+    assert names["plan"].layouts
+    assert names["result"].trace.kind == "paced"

@@ -1,0 +1,33 @@
+"""What was released stays usable. Files in stored/ are never rewritten; a new format adds a file."""
+
+import json
+from importlib import import_module
+
+from helpers import ROOT
+
+import bubblelab as bl
+from bubblelab.cli import main
+from bubblelab.course import labs
+
+STORED = ROOT / "tests" / "stored"
+
+
+def test_released_names_still_exist():
+    released = json.loads((STORED / "names.json").read_text())
+    assert set(released["names"]) <= set(bl.__all__)
+    for module, names in released["imported by notebooks"].items():  # learners keep their copies
+        assert set(names) <= set(dir(import_module(module)))
+    for number, names in released["exercises"].items():
+        assert set(names) <= set(labs.exercises(int(number)))
+
+
+def test_a_stored_schedule_still_loads_whole():
+    text = (STORED / "schedule.csv").read_text()
+    schedule = bl.Schedule.from_csv(text)
+    bl.validate(schedule)
+    assert schedule.to_csv() == text
+
+
+def test_a_lab_of_format_1_still_earns_its_points(tmp_path):
+    assert main(["grade", str(STORED / "lab-1.ipynb"), "--csv", str(tmp_path / "grades.csv")]) == 0
+    assert "[4/4] warmups_that_fit" in next((tmp_path / "grades-feedback").iterdir()).read_text()

@@ -1,0 +1,101 @@
+"""Our schedules on PyTorch's runtime. A PyTorch that changes the private names fails here first."""
+
+import copy
+import random
+
+import pytest
+import torch
+from helpers import NAMES, assert_close, mlp, one_process, random_schedule, sized
+from torch import nn
+from torch.distributed.pipelining import PipelineStage
+from torch.nn.functional import mse_loss
+
+import bubblelab as bl
+from bubblelab.course.checking.guard import NotAllowed, guarded
+
+
+def assert_same_on_pytorch(schedules):
+    """Two steps of each schedule, all in one launch."""
+    cases = [(s, mlp(s.virtual_stages), *torch.randn(2, 2 * s.microbatches, 5)) for s in schedules]
+
+    def gradients(rank, schedule, layers, x, y):
+        model, count = nn.Sequential(*copy.deepcopy(layers)), schedule.virtual_stages
+        mine = [k for k, holder in schedule.placement.items() if holder == rank]
+        runtime = bl.to_pytorch(
+            schedule, (PipelineStage(model[k], k, count, bl.device()) for k in mine), mse_loss
+        )
+        for _ in range(2):
+            model.zero_grad()
+            runtime.step(*([x] if 0 in mine else []), target=y if count - 1 in mine else None)
+        return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+    ranks = bl.launch(lambda rank, _: [gradients(rank, *case) for case in cases], schedules[0].stages)
+    for (_, layers, x, y), parts in zip(cases, zip(*ranks), strict=True):
+        found = {name: grad for part in parts for name, grad in part.items()}
+        expected = one_process(layers, x, y, mse_loss)[1]
+        assert_close({name: found[name] for name in expected}, expected)
+
+
+def renumbered(schedule):
+    """The same schedule, with its micro-batches numbered as the last virtual stage meets them."""
+    last = schedule.virtual_stages - 1
+    order = [m for row in schedule.rows for k, kind, m in row if (k, kind) == (last, "F")]
+    return bl.Schedule([(k, kind, order.index(m)) for k, kind, m in row] for row in schedule.rows)
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_every_named_schedule_gives_one_process_gradients(float64, stages):
+    assert_same_on_pytorch([sized(name, stages, count) for name in NAMES for count in (2, 5)])
+
+
+@pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])
+def test_random_placements_and_orders_do_too(float64, count):
+    rng = random.Random(count)
+    schedules = [renumbered(random_schedule(rng, most_stages=3)) for _ in range(count)]
+    for stages in (2, 3):
+        assert_same_on_pytorch([s for s in schedules if s.stages == stages])
+
+
+@pytest.mark.parametrize(
+    ("rows", "loss_fn", "words"),
+    [
+        ([["0F1", "0F0", "0B0", "0B1"]], mse_loss, "rising order"),
+        ([["0B0", "0F0"]], mse_loss, "0B0"),
+        ([["0F0", "0B0"]], None, "loss_fn must be"),
+        ([["0F0", "0B0"]], mse_loss, "PipelineStage objects"),
+    ],
+)
+def test_bad_input_is_refused_with_no_process_group(rows, loss_fn, words):
+    with pytest.raises(ValueError, match=words):
+        bl.to_pytorch(bl.Schedule(rows), [nn.Linear(2, 2)], loss_fn)
+
+
+def test_stages_that_do_not_suit_the_schedule_are_refused():
+    one, two = bl.schedule("1f1b", 1, 2), bl.schedule("interleaved", 1, 2, 2)
+    cases = {
+        "for 2 ranks, but the process group has 1": (bl.schedule("1f1b", 2, 2), [0], 2),
+        "must be 1; got 2": (one, [0], 2),
+        "virtual stages [0, 1], but it was given [1]": (two, [1], 2),
+        "share a weight": (two, [0, 1], 2),
+    }
+
+    def refusal(schedule, numbers, count):
+        layer = nn.Linear(2, 2)
+        try:
+            bl.to_pytorch(schedule, [PipelineStage(layer, k, count, bl.device()) for k in numbers], mse_loss)
+        except ValueError as error:
+            return str(error)
+        return "accepted"
+
+    (messages,) = bl.launch(lambda rank, ranks: [refusal(*case) for case in cases.values()], ranks=1)
+    for words, message in zip(cases, messages, strict=True):
+        assert words in message
+
+
+def test_an_answer_may_use_pytorchs_pipelining_only_where_the_exercise_says():
+    def answer():
+        return torch.distributed.pipelining.schedules.get_schedule_class("1F1B").__name__
+
+    assert guarded(answer, ["to_pytorch"])() == "Schedule1F1B"
+    with pytest.raises(NotAllowed, match="get_schedule_class"):
+        guarded(answer, ["simulate"])()
