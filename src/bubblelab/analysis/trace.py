@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from ..schedules.actions import Action
 from ..schedules.catalog import title
+from ..schedules.memory import held_after_each
 from ..schedules.schedule import Schedule
 
 Kind = Literal["simulated", "measured", "paced"]
@@ -96,13 +97,10 @@ class Trace:
 
     def held(self, rank: int, kept: float = 1) -> list[tuple[float, float]]:
         """(time, activations held from then on). `kept` is the share that stays between an I and its W."""
-        change = {"F": 1, "B": -1, "I": kept - 1, "W": -kept}
-        level: float = 0
-        steps = []
-        for _, action, start, end in self.rows[rank]:
-            level += change[action.kind]
-            steps.append((start if action.kind == "F" else end, level))
-        return steps
+        row = self.rows[rank]
+        # A forward takes its memory as it starts, and a backward gives it up as it ends.
+        times = [event.start if event.action.kind == "F" else event.end for event in row]
+        return list(zip(times, held_after_each((event.action.kind for event in row), kept)))
 
     @property
     def peak_activations(self) -> list[float]:

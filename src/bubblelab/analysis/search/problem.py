@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from ...arguments import require_count
+from ...schedules.memory import activations_held
 from ..costs import Costs
 
 Words = list[str]  # for each rank, its letters F, I and W; each kind takes the micro-batches in order
@@ -45,7 +46,7 @@ class Problem:
 
     def fits(self, forwards: int, inputs: int, weights: int) -> bool:
         """Is a rank within the cap after this many of each kind?"""
-        return forwards - inputs + self.kept * (inputs - weights) <= self.cap
+        return activations_held(forwards, inputs, weights, self.kept) <= self.cap
 
     def spans(self, words: Words) -> list[float] | None:
         """Each rank's first start to last end; None for a deadlock. Several times quicker than `simulate`."""

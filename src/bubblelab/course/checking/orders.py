@@ -1,9 +1,9 @@
-"""What the labs on 1F1B and interleaving both ask of an order of forwards and backwards."""
+"""What several labs ask of an order of forwards and backwards."""
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
 
+from ...analysis.costs import Costs
 from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
 from ...schedules.generators import alternate
@@ -12,11 +12,12 @@ from ..exercise import Wrong
 from . import expect
 
 
-def counts(value: Any, length: int, what: str) -> list[int]:
-    listed = isinstance(value, list | tuple) and len(value) == length
-    if not listed or not all(isinstance(each, Integral) and int(each) >= 0 for each in value):
-        raise Wrong(f"Expected a list of {length} {what}, whole numbers from 0 up; got {value!r:.60}.")
-    return [int(each) for each in value]
+def counts(value: object, length: int, what: str) -> list[int]:
+    if isinstance(value, list | tuple) and len(value) == length:
+        whole = [int(each) for each in value if isinstance(each, Integral) and int(each) >= 0]
+        if len(whole) == length:
+            return whole
+    raise Wrong(f"Expected a list of {length} {what}, whole numbers from 0 up; got {value!r:.60}.")
 
 
 def with_warmups(schedule: Schedule, warmups: Sequence[int]) -> Schedule:
@@ -28,15 +29,15 @@ def with_warmups(schedule: Schedule, warmups: Sequence[int]) -> Schedule:
     return Schedule(rows, "Yours")
 
 
-def within(schedule: Schedule, caps: Sequence[int], advice: str) -> Trace:
-    """The simulated step, if it has whole backwards and no rank holds more than its cap."""
-    trace = simulate(schedule)
+def within(
+    schedule: Schedule, caps: Sequence[int], advice: str, costs: Costs | None = None, may_split: bool = False
+) -> Trace:
+    """The simulated step, if no rank holds more than its cap. Backwards must be whole unless `may_split`."""
+    trace = simulate(schedule, costs)
     for rank, row in enumerate(schedule.rows):
-        held = 0
-        for action in row:
-            if action.kind not in "FB":
+        for action, (_, held) in zip(row, trace.held(rank)):
+            if action.kind not in "FB" and not may_split:
                 raise expect.fault(f"Use only F and B here; got {action}.", trace, (rank, action))
-            held += 1 if action.kind == "F" else -1
             if held > caps[rank]:
                 problem = f"Rank {rank} may hold {caps[rank]}, but holds {held} at {action}."
                 raise expect.fault(f"{problem}\n{advice}", trace, (rank, action))

@@ -14,7 +14,7 @@ from ...analysis.search import search
 from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
 from ...schedules.catalog import schedule
-from ..checking import expect, toy
+from ..checking import expect, orders, toy
 from ..checking.attempt import Attempt
 from ..checking.encore import draw_and_train
 from ..exercise import Case, Exercise, Wrong
@@ -144,13 +144,8 @@ def _span(trace: Trace) -> float:
 def _entry(attempt: Attempt, stages: int, microbatches: int, times: tuple[int, int, int], cap: int) -> Trace:
     """The answer's simulated step, if it is valid and within the cap."""
     made = expect.schedule(attempt.call(stages, microbatches, times, cap), stages, microbatches)
-    trace = simulate(made, _costs(times))
-    for rank, row in enumerate(made.rows):
-        for action, (_, held) in zip(row, trace.held(rank)):
-            if held > cap:
-                problem = f"Rank {rank} may hold {cap}, but holds {held:g} at {action}."
-                raise expect.fault(f"{problem}\nAn activation is held until its W.", trace, (rank, action))
-    return trace
+    advice = "An activation is held until its W."
+    return orders.within(made, [cap] * stages, advice, _costs(times), may_split=True)
 
 
 def _too_slow(problem: str, trace: Trace, cap: int) -> Wrong:
