@@ -1,10 +1,10 @@
 """A hands-on course on pipeline parallelism. `import bubblelab as bl`; docs/api.md lists the names.
 
 Names load on first use, so importing the package loads neither torch nor matplotlib.
+A new name goes in `_HOMES`, and in __init__.pyi for editors and type checkers.
 """
 
 from importlib import import_module
-from typing import Any
 
 _HOMES = {
     "Action": "schedules.actions",
@@ -45,7 +45,7 @@ _HOMES = {
 __all__ = sorted(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'bubblelab' has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -14,7 +14,7 @@ import psutil
 MAX_FILE_BYTES = 256 * 2**20
 MAX_JSON_BYTES = 16 * 2**20
 # UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-MARKS = {
+BYTE_ORDER_MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
     "utf-8-sig": (codecs.BOM_UTF8,),
@@ -55,7 +55,7 @@ def decode(data: bytes, name: str) -> str:
 
 
 def _likely_encodings(data: bytes) -> list[str]:
-    for encoding, marks in MARKS.items():
+    for encoding, marks in BYTE_ORDER_MARKS.items():
         if data.startswith(marks):
             return [encoding]
     even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)

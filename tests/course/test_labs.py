@@ -17,7 +17,7 @@ from bubblelab.course import labs
 from bubblelab.course.exercise import TooSlow
 from bubblelab.course.handout import materials
 
-every_lab = pytest.mark.parametrize("number", labs.numbers())
+every_lab = pytest.mark.parametrize("number", labs.lab_numbers())
 
 
 def read(folder, number):
@@ -27,8 +27,8 @@ def read(folder, number):
 def test_each_chapter_has_a_lesson_a_lab_a_solution_and_checks():
     names = [sorted(p.name for p in (ROOT / f).glob("*.ipynb")) for f in ("notebooks", "labs", "solutions")]
     assert names[0] == names[1] == names[2]
-    assert materials.lab_numbers() == labs.numbers()
-    exercises = [name for number in labs.numbers() for name in labs.exercises(number)]
+    assert materials.lab_numbers() == labs.lab_numbers()
+    exercises = [name for number in labs.lab_numbers() for name in labs.exercises(number)]
     assert len(exercises) == len(set(exercises))
 
 
@@ -40,12 +40,12 @@ def test_a_lab_is_what_its_solution_generates_and_gives_nothing_away(number):
     assert not any(cell.get("outputs") for cell in lab.cells)
     handed_out = "\n".join(cell.source for cell in lab.cells)
     assert "SOLUTION" not in handed_out
-    shipped = handed_out + "".join(path.read_text() for path in Path(labs.__file__).parent.glob("*.py"))
+    published = handed_out + "".join(path.read_text() for path in Path(labs.__file__).parent.glob("*.py"))
     source = "\n".join(cell.source for cell in read("solutions", number).cells)
     secrets = re.findall(r"BEGIN SOLUTION[ =]*\n(.*?)\n[ #=]*END SOLUTION", source, re.DOTALL)
     assert len(secrets) > len(labs.exercises(number))
     for secret in secrets:
-        assert " ".join(secret.split()) not in " ".join(shipped.split())
+        assert " ".join(secret.split()) not in " ".join(published.split())
 
 
 @every_lab
@@ -110,7 +110,7 @@ def test_an_endless_loop_in_an_answer_ends_with_its_line():
 
 
 def test_the_seed_varies_the_numeric_questions():
-    numeric = [(n, e.name) for n in labs.numbers() for e in labs.exercises(n).values() if e.given]
+    numeric = [(n, e.name) for n in labs.lab_numbers() for e in labs.exercises(n).values() if e.given]
     assert numeric
     for number, name in numeric:
         assert bl.Lab(number, seed=5).given(name) == bl.Lab(number, seed=5).given(name)

@@ -24,6 +24,7 @@ def wheel(folder):
     (path,) = folder.glob("*.whl")
     with zipfile.ZipFile(path) as archive:
         assert not any(b"BEGIN SOLUTION" in archive.read(name) for name in archive.namelist())
+        assert {"bubblelab/__init__.pyi", "bubblelab/py.typed"} <= set(archive.namelist())
     return path
 
 

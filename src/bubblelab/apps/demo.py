@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..analysis.costs import Costs
@@ -15,7 +14,7 @@ from ..models.gpt import gpt, gpt_loss
 from ..models.text import text_batch
 from ..runtime.pipeline import Pipeline
 from ..runtime.step import run_step
-from ..schedules.catalog import schedule, title
+from ..schedules import catalog
 from ..schedules.schedule import Schedule
 
 STAGES, MICROBATCHES, BLOCKS, BATCH, LENGTH = 4, 8, 8, 16, 48
@@ -24,58 +23,63 @@ PACE = Costs(forward=0.06, backward=0.12)  # of a whole rank; well above its rea
 
 
 @dataclass(frozen=True)
-class Outcome:
+class DemoResult:
     losses: list[float]
     gradient_difference: float  # the largest, from one process, on the first batch
     trace: Trace  # of one paced step
 
 
-def run(text: str | None, steps: int, device: str) -> list[Outcome]:
-    first = text_batch(BATCH, LENGTH, 0, text)
+def compare_schedules(text: str | None, steps: int, device: str) -> list[DemoResult]:
+    inputs, targets = text_batch(BATCH, LENGTH, 0, text)
     alone = nn.Sequential(*gpt(BLOCKS))
-    gpt_loss(alone(first[0]), first[1]).backward()
-    expected: dict[str, Any] = {name: parameter.grad for name, parameter in alone.named_parameters()}
+    gpt_loss(alone(inputs), targets).backward()
+    expected = {name: parameter.grad for name, parameter in alone.named_parameters()}
 
-    outcomes = []
+    results = []
     with tqdm(total=len(CHUNKS) * steps, unit="step") as bar:
         for name, chunks in CHUNKS.items():
-            bar.set_description(title(name))
-            plan = schedule(name, STAGES, MICROBATCHES, chunks)
-            layers, cuts, pace = gpt(BLOCKS), _cuts(plan), PACE.per_chunk(chunks)
-            paced = run_step(layers, *first, gpt_loss, plan, cuts=cuts, pace=pace, device=device)
-            difference = max(float((paced.grads[n] - grad).abs().max()) for n, grad in expected.items())
+            bar.set_description(catalog.title(name))
+            schedule = catalog.schedule(name, STAGES, MICROBATCHES, chunks)
+            layers, cuts, pace = gpt(BLOCKS), _cuts(schedule), PACE.per_chunk(chunks)
+            paced = run_step(layers, inputs, targets, gpt_loss, schedule, cuts=cuts, pace=pace, device=device)
+            difference = max(_difference(paced.grads[key], grad) for key, grad in expected.items())
             losses = []
             optimizer = partial(torch.optim.AdamW, lr=3e-3)
-            with Pipeline(layers, gpt_loss, plan, optimizer, cuts=cuts, device=device) as pipeline:
+            with Pipeline(layers, gpt_loss, schedule, optimizer, cuts=cuts, device=device) as pipeline:
                 for step in range(steps):
                     losses.append(pipeline.step(*text_batch(BATCH, LENGTH, step, text)).loss)
                     bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
                     bar.update()
-            outcomes.append(Outcome(losses, difference, paced.trace))
-    return outcomes
+            results.append(DemoResult(losses, difference, paced.trace))
+    return results
 
 
-def report(outcomes: list[Outcome]) -> str:
+def report(results: list[DemoResult]) -> str:
     lines = [
-        f"A GPT of {BLOCKS} blocks, {len(outcomes[0].losses)} steps, S={STAGES}, M={MICROBATCHES}, "
-        f"on {outcomes[0].trace.device}. Gradients are float32, against one process.",
+        f"A GPT of {BLOCKS} blocks, {len(results[0].losses)} steps, S={STAGES}, M={MICROBATCHES}, "
+        f"on {results[0].trace.device}. Gradients are float32, against one process.",
         "",
         f"{'':17}{'loss':^15}{'largest gradient':>18}{'bubble':^24}peak activation bytes",
         f"{'schedule':17}{'first':>6}{'last':>7}{'difference':>20}{'predicted':>12}{'paced':>8}    by rank",
     ]
-    for outcome in outcomes:
-        trace, chunks = outcome.trace, CHUNKS[outcome.trace.name]
-        name = title(trace.name) + (f", v={chunks}" if chunks > 1 else "")
+    for result in results:
+        trace, chunks = result.trace, CHUNKS[result.trace.name]
+        name = catalog.title(trace.name) + (f", v={chunks}" if chunks > 1 else "")
         predicted = float(bubble_formula(trace.name, STAGES, MICROBATCHES, chunks) or 0)
         peaks = " ".join(f"{peak / 1e6:5.1f}" for peak in trace.peak_bytes)
         lines.append(
-            f"{name:17}{outcome.losses[0]:6.3f}{outcome.losses[-1]:7.3f}{outcome.gradient_difference:20.1e}"
+            f"{name:17}{result.losses[0]:6.3f}{result.losses[-1]:7.3f}{result.gradient_difference:20.1e}"
             f"{predicted:12.1%}{trace.bubble:8.1%}   {peaks} MB"
         )
     return "\n".join(lines)
 
 
-def _cuts(plan: Schedule) -> list[int]:
+def _difference(found: Tensor | None, expected: Tensor | None) -> float:
+    assert found is not None and expected is not None, "every parameter of the GPT has a gradient"
+    return float((found - expected).abs().max())
+
+
+def _cuts(schedule: Schedule) -> list[int]:
     """The same number of blocks in each virtual stage; the embedding and the head join the two ends."""
-    blocks = BLOCKS // plan.virtual_stages
+    blocks = BLOCKS // schedule.virtual_stages
     return [0, *range(1 + blocks, 1 + BLOCKS, blocks), BLOCKS + 2]

@@ -1,4 +1,4 @@
-"""Can this machine run the course? Each check returns what it found, or raises Problem with the remedy."""
+"""Can this machine run the course? Each check returns what it found, or raises NotReady with the remedy."""
 
 import json
 import shutil
@@ -10,44 +10,44 @@ from pathlib import Path
 REINSTALL = "In the course's folder, run: pip install -c constraints.txt -e ."
 
 
-class Problem(Exception):
+class NotReady(Exception):
     """What is wrong, and how to mend it."""
 
 
-def versions() -> str:
+def check_versions() -> str:
     from packaging.requirements import Requirement
 
     if sys.platform == "win32":
-        raise Problem(
+        raise NotReady(
             "Windows itself is not supported. Install WSL2 with `wsl --install`, and work in there."
         )
     for need in map(Requirement, requires("bubblelab") or []):
         try:
             if not need.marker and not need.specifier.contains(version(need.name), prereleases=True):
-                raise Problem(
+                raise NotReady(
                     f"{need.name} is {version(need.name)}, and the course needs {need}. {REINSTALL}"
                 )
         except PackageNotFoundError:
-            raise Problem(f"{need.name} is not installed. {REINSTALL}") from None
+            raise NotReady(f"{need.name} is not installed. {REINSTALL}") from None
     found = ", ".join(f"{name} {version(name)}" for name in ("bubblelab", "torch", "jupyterlab"))
     return f"Python {sys.version.split()[0]}, {found}"
 
 
-def cores() -> str:
+def check_cores() -> str:
     from ..runtime.processes import machine
 
     return f"{machine.cores()}; to time more ranks than that, the lessons pace their compute"
 
 
-def memory() -> str:
+def check_memory() -> str:
     from ..runtime.processes import machine
 
     if (free := machine.free_memory() / 2**30) < 1:
-        raise Problem(f"{free:.1f} GiB free, and the lessons need 1. Shut down other notebooks' kernels.")
+        raise NotReady(f"{free:.1f} GiB free, and the lessons need 1. Shut down other notebooks' kernels.")
     return f"{free:.1f} GiB free"
 
 
-def gpus() -> str:
+def check_gpus() -> str:
     import torch
 
     if count := torch.cuda.device_count():
@@ -57,20 +57,20 @@ def gpus() -> str:
     return "none, which is fine: everything runs on the CPU"
 
 
-def widgets() -> str:
+def check_widgets() -> str:
     from jupyter_core.paths import jupyter_path
 
     for folder in jupyter_path("labextensions"):
         about = Path(folder, "@jupyter-widgets", "jupyterlab-manager", "package.json")
         if about.is_file():
             return f"JupyterLab extension {json.loads(about.read_text())['version']}"
-    raise Problem(
+    raise NotReady(
         "JupyterLab's widget extension is missing, so the explorer will be a still picture. "
         "Run `pip install --force-reinstall jupyterlab_widgets`, then restart JupyterLab."
     )
 
 
-def exchange() -> str:
+def check_exchange() -> str:
     import torch
     import torch.distributed as dist
 
@@ -78,27 +78,37 @@ def exchange() -> str:
     from ..runtime.processes import failures, launch
 
     def pass_a_number(rank: int, ranks: int) -> tuple[float, str]:
-        number = torch.tensor([42.0 * (rank == 0)], device=devices.device())
-        (dist.recv if rank else dist.send)(number, 1 - rank)
+        number = torch.zeros(1, device=devices.device())
+        if rank == 0:
+            dist.send(number.fill_(42), 1)
+        else:
+            dist.recv(number, 0)
         return number.item(), str(devices.current_hardware())
 
     remedy = "Let Python use the loopback interface in your firewall; BUBBLELAB_DEVICE=cpu rules out NCCL."
     try:
         received, hardware = launch.launch(pass_a_number, ranks=2, timeout=30)[1]
     except (failures.WorkerError, OSError) as error:
-        raise Problem(f"{error}\n{remedy}") from None
+        raise NotReady(f"{error}\n{remedy}") from None
     if received != 42:
-        raise Problem(f"Rank 0 sent 42, and rank 1 received {received}. {remedy}")
+        raise NotReady(f"Rank 0 sent 42, and rank 1 received {received}. {remedy}")
     return f"two ranks passed a tensor on {hardware}"
 
 
-CHECKS: list[Callable[[], str]] = [versions, cores, memory, gpus, widgets, exchange]
+CHECKS: dict[str, Callable[[], str]] = {
+    "versions": check_versions,
+    "cores": check_cores,
+    "memory": check_memory,
+    "gpus": check_gpus,
+    "widgets": check_widgets,
+    "exchange": check_exchange,
+}
 
 
 def examine(check: Callable[[], str]) -> tuple[bool, str]:
     try:
         return True, check()
-    except Problem as problem:
+    except NotReady as problem:
         return False, str(problem)
     except Exception as error:  # a broken installation fails in any way it likes
         return False, f"{type(error).__name__}: {error}. {REINSTALL}"

@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
     from ..apps import demo
     from ..view.plots.timeline import plot
 
-    outcomes = demo.run(text, args.steps, args.device)
-    print(demo.report(outcomes))
-    plot([outcome.trace for outcome in outcomes]).savefig(args.plot)
+    results = demo.compare_schedules(text, args.steps, args.device)
+    print(demo.report(results))
+    plot([result.trace for result in results]).savefig(args.plot)
     print(f"\nThe four timelines are in {args.plot}.")

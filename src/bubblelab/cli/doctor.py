@@ -10,9 +10,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    failures = 0
-    for check in CHECKS:
+    status = 0
+    for label, check in CHECKS.items():
         passed, finding = examine(check)
-        print(f"{'ok' if passed else 'FAIL':5}{check.__name__:10}{finding}", flush=True)
-        failures += not passed
-    return 1 if failures else 0
+        print(f"{'ok' if passed else 'FAIL':5}{label:10}{finding}", flush=True)
+        if not passed:
+            status = 1
+    return status

@@ -1,5 +1,5 @@
-"""The path by which an instructor's own exercise imports the type of its check's first argument."""
+"""The path by which an instructor's own exercise imports `Attempt`, its check's first argument."""
 
-from .checking.attempt import Attempt
+from .checking.attempt import MAX_RANKS, Attempt
 
-__all__ = ["Attempt"]
+__all__ = ["MAX_RANKS", "Attempt"]

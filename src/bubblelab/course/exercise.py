@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-Case = dict[str, Any]
+Answer = Callable[..., Any]  # the learner's function, which may return anything at all
+Case = dict[str, Any]  # the keyword arguments of one check
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Exercise:
     draw: Callable[[Random], Case] | None = None  # one more case, for the instructor's hidden seed
     given: Callable[[Random], Case] | None = None  # a numeric question's only case, from the class's seed
     may_use: Sequence[str] = ()  # toolkit functions that the answer may call, such as "simulate"
-    encore: Callable[[Any], None] | None = None  # shows a correct answer at work; never graded
+    reward: Callable[[Any], None] | None = None  # shows a correct answer at work; never graded
 
     def given_case(self, seed: int) -> Case:
         if self.given is None:

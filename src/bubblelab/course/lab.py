@@ -33,20 +33,20 @@ class Lab:
         if not callable(answer):
             raise Wrong(f"{name}: the answer must be a function; got {answer!r:.60}.")
         try:
-            shipped = ship(answer, name)
+            pickled = ship(answer, name)
         except ValueError as error:
             raise Wrong(str(error)) from None
         try:
-            mark(exercise, shipped, cases_of(exercise, self.seed), self.timeout)
+            mark(exercise, pickled, cases_of(exercise, self.seed), self.timeout)
         except Wrong as wrong:
             if wrong.picture and get_ipython():
                 display.display(wrong.picture())
             raise
         self._passed[name] = True
         print(f"{name}: passed, {exercise.points} points.")
-        if exercise.encore and get_ipython():
-            with closing(Attempt(shipped, exercise.may_use, self.timeout)) as attempt:
-                exercise.encore(attempt)
+        if exercise.reward and get_ipython():
+            with closing(Attempt(pickled, exercise.may_use, self.timeout)) as attempt:
+                exercise.reward(attempt)
 
     def given(self, name: str) -> Case:
         """The numbers of a numeric question, which differ from class to class."""

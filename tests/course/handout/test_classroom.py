@@ -35,6 +35,7 @@ def test_an_edition_has_the_chosen_labs_with_their_seed_and_no_secret(tmp_path):
     everything = b"".join(path.read_bytes() for path in edition.rglob("*") if path.is_file())
     assert b"BEGIN SOLUTION" not in everything and b"987654321" not in everything
     assert "--nbval" in (edition / ".github" / "workflows" / "labs.yml").read_text()
+    assert all((edition / "src" / "bubblelab" / name).exists() for name in ("__init__.pyi", "py.typed"))
 
 
 @pytest.mark.parametrize(

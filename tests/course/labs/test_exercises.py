@@ -14,12 +14,13 @@ from helpers import ROOT
 
 import bubblelab as bl
 from bubblelab.course import labs
+from bubblelab.course.checking import expect
 from bubblelab.course.checking.marking import cases_of, mark
 from bubblelab.course.exercise import Unanswered, Wrong
 from bubblelab.runtime.processes.pickling import ship
 
 SOLUTIONS = ROOT / "solutions"
-ALL = [(number, name) for number in labs.numbers() for name in labs.exercises(number)]
+ALL = [(number, name) for number in labs.lab_numbers() for name in labs.exercises(number)]
 SAMPLE = random.Random(0).sample(ALL, len(ALL) // 4)
 
 
@@ -115,3 +116,10 @@ def test_a_stub_that_has_grown_is_still_unanswered(number, name):
 
     with pytest.raises(Unanswered, match=f"^{name}: unanswered"):
         try_answer(number, name, answer)
+
+
+@pytest.mark.parametrize("cuts", [[1, 2, 4], [0, 2, 3], [0, 0, 4], [0, 5, 4]])
+def test_cuts_that_do_not_rise_from_end_to_end_are_refused_in_the_exercises_words(cuts):
+    with pytest.raises(Wrong) as caught:
+        expect.rising_cuts(cuts, 4, "device")
+    assert str(caught.value) == f"The cuts {cuts} must rise from 0 to 4: every device needs a layer."

@@ -46,7 +46,7 @@ class Link:
         return tensor
 
 
-class Piece:
+class ToyStage:
     """The lessons' `Stage`, one layer deep. It notes each action and its input in `log`."""
 
     def __init__(self, index: int, count: int, microbatches: int, log: list[tuple[Action, Any]]) -> None:
@@ -84,13 +84,13 @@ class Piece:
 
 
 def judge(attempt: Attempt, schedule: Schedule, call: Callable[..., None], deadlock: str) -> None:
-    """`call(answer, pieces, link, rank)` must run that rank's row, with every action given its own input."""
+    """`call(answer, chunks, link, rank)` must run that rank's row, with every action given its own input."""
     count, microbatches = schedule.virtual_stages, schedule.microbatches
 
     def script(answer: Any, rank: int, ranks: int) -> tuple[list, int]:
         log: list[tuple[Action, Any]] = []
-        pieces, link = {k: Piece(k, count, microbatches, log) for k in range(rank, count, ranks)}, Link()
-        call(answer, pieces, link, rank)
+        chunks, link = {k: ToyStage(k, count, microbatches, log) for k in range(rank, count, ranks)}, Link()
+        call(answer, chunks, link, rank)
         return log, link.sent
 
     logs, sent = zip(*attempt.launch(script, schedule.stages, deadlock))
@@ -125,11 +125,11 @@ def _same_order(rank: int, ran: Sequence[Action], row: Sequence[Action]) -> None
 
 def _inputs_in_one_process(count: int, microbatches: int) -> dict[Action, Any]:
     log: list[tuple[Action, Any]] = []
-    pieces = [Piece(k, count, microbatches, log) for k in range(count)]
+    chunks = [ToyStage(k, count, microbatches, log) for k in range(count)]
     for m in range(microbatches):
         activation = gradient = None
-        for piece in pieces:
-            activation = piece.forward(m, activation)
-        for piece in reversed(pieces):
-            gradient = piece.backward(m, gradient)
+        for chunk in chunks:
+            activation = chunk.forward(m, activation)
+        for chunk in reversed(chunks):
+            gradient = chunk.backward(m, gradient)
     return dict(log)

@@ -3,59 +3,70 @@
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import NamedTuple
 from unittest.mock import patch
 
 import torch.distributed as dist
+from torch import Tensor
 
-Step = tuple[str, str, int]  # "post" or "wait"; "send" or "recv"; the peer
+
+class Call(NamedTuple):
+    """Half of a message, as one rank sees it. A blocking send is a "post" and then a "wait"."""
+
+    phase: str  # "post" or "wait"
+    direction: str  # "send" or "recv"
+    peer: int
 
 
 class _Unscripted(Exception):
-    """The exchange does something that a list of steps cannot describe."""
+    """The exchange does something that a list of calls cannot describe."""
 
 
-def rehearse(exchange: Callable[[int], Any], ranks: int) -> list[list[Step]] | None:
-    """The steps of `exchange(rank)` for each rank. No data moves.
+def record_calls(exchange: Callable[[int], object], ranks: int) -> list[list[Call]] | None:
+    """The calls of `exchange(rank)` for each rank. No data moves.
 
     None if a rank sends or receives twice, since its calls may then depend on the data, or if it
     communicates other than by dist.send, dist.recv, dist.isend and dist.irecv.
     """
     try:
-        return [_steps(exchange, rank, ranks) for rank in range(ranks)]
+        return [_calls_of(exchange, rank, ranks) for rank in range(ranks)]
     except (_Unscripted, ValueError):  # torch's own calls refuse a peer that the real group lacks
         return None
 
 
-def stuck(rows: list[list[Step]]) -> list[str]:
+def endless_waits(rows: list[list[Call]]) -> list[str]:
     """What each rank that can never finish is waiting for."""
     done = [0] * len(rows)
 
     def can_move(rank: int) -> bool:
         if done[rank] == len(rows[rank]):
             return False
-        step, kind, peer = rows[rank][done[rank]]
-        match = ("post", "recv" if kind == "send" else "send", rank)
-        return step == "post" or (0 <= peer < len(rows) and match in rows[peer][: done[peer]])
+        phase, direction, peer = rows[rank][done[rank]]
+        if phase == "post":
+            return True
+        match = Call("post", "recv" if direction == "send" else "send", rank)
+        return 0 <= peer < len(rows) and match in rows[peer][: done[peer]]
 
     while movers := list(filter(can_move, range(len(rows)))):
         for rank in movers:
             done[rank] += 1
-    waits = [(rank, *row[done[rank]][1:]) for rank, row in enumerate(rows) if done[rank] < len(row)]
+    waits = {rank: row[done[rank]] for rank, row in enumerate(rows) if done[rank] < len(row)}
     words = {"send": "send to", "recv": "receive from"}
-    return [f"rank {rank} waits to {words[kind]} rank {peer}" for rank, kind, peer in waits]
+    return [f"rank {rank} waits to {words[call.direction]} rank {call.peer}" for rank, call in waits.items()]
 
 
-def _steps(exchange: Callable[[int], Any], rank: int, ranks: int) -> list[Step]:
-    steps: list[Step] = []
+def _calls_of(exchange: Callable[[int], object], rank: int, ranks: int) -> list[Call]:
+    calls: list[Call] = []
 
-    def post(kind: str, tensor: Any, peer: int | None = None, *rest: Any, **options: Any) -> Any:
+    def post(
+        direction: str, tensor: Tensor, peer: int | None = None, *rest: object, **options: int
+    ) -> SimpleNamespace:
         peer = options.get("dst", options.get("src", peer))
-        if peer is None or any(step[1] == kind for step in steps):
+        if peer is None or any(call.direction == direction for call in calls):
             raise _Unscripted
-        steps.append(("post", kind, peer))
+        calls.append(Call("post", direction, peer))
         return SimpleNamespace(
-            wait=lambda *args, **options: steps.append(("wait", kind, peer)), is_completed=_give_up
+            wait=lambda *args, **options: calls.append(Call("wait", direction, peer)), is_completed=_give_up
         )
 
     with (
@@ -71,8 +82,8 @@ def _steps(exchange: Callable[[int], Any], rank: int, ranks: int) -> list[Step]:
         ),
     ):
         exchange(rank)
-    return steps
+    return calls
 
 
-def _give_up(*args: Any, **options: Any) -> None:
+def _give_up(*args: object, **options: object) -> None:
     raise _Unscripted

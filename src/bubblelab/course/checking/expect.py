@@ -1,7 +1,7 @@
 """What many checks ask: is it a number, is it this tensor, is it a schedule of this size?"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
+from ...arguments import require_cuts
 from ...schedules.actions import ScheduleError
 from ...schedules.schedule import Schedule
 from ...schedules.validation import validate
@@ -76,6 +77,14 @@ def schedule(rows: Any, stages: int, microbatches: int, virtual_stages: int | No
         if got != wanted:
             raise fault(f"Expected {wanted} {what}; the schedule has {got}.", simulate(made))
     return made
+
+
+def rising_cuts(cuts: Sequence[int], layers: int, part: str) -> None:
+    """`part` is the exercise's word for what lies between two cuts."""
+    try:
+        require_cuts(cuts, layers, len(cuts) - 1)
+    except ValueError:
+        raise Wrong(f"The cuts {cuts} must rise from 0 to {layers}: every {part} needs a layer.") from None
 
 
 def fault(message: str, trace: Trace, *faults: Any) -> Wrong:

@@ -2,23 +2,34 @@
 
 import resource
 import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
 
 import psutil
 
-import bubblelab
+from ... import _HOMES
+from ...locations import PACKAGE
+from ..exercise import Answer
 
 MEMORY_BYTES = 2**30  # beyond what the process has mapped already
-PACKAGE = f"{Path(bubblelab.__file__).parent}/"
 # Data types, plots and plumbing. They answer no exercise, so every answer may use them.
 HARMLESS = (
-    *("__init__", "course/", "view/"),
-    *(f"schedules/{name}" for name in ("actions", "schedule", "validation")),
-    *(f"analysis/{name}" for name in ("costs", "trace")),
-    *("models/", "runtime/devices", "runtime/recording/", "runtime/processes/watchdog"),
+    "__init__",
+    "apps.explore",
+    "course",
+    "files",
+    "models",
+    "view",
+    "schedules.actions",
+    "schedules.schedule",
+    "schedules.validation",
+    "analysis.costs",
+    "analysis.trace",
+    "runtime.devices",
+    "runtime.processes.watchdog",
+    "runtime.recording.meter",
+    "runtime.recording.recorder",
 )
 
 
@@ -33,21 +44,22 @@ def limit_memory() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
-def guarded(answer: Callable[..., Any], may_use: Sequence[str]) -> Callable[..., Any]:
+def guarded(answer: Answer, may_use: Sequence[str]) -> Answer:
     """`answer`, refused if it calls the toolkit. Watching calls sees through any alias or import."""
-    allowed = HARMLESS + tuple(bubblelab._HOMES[name].replace(".", "/") for name in may_use)
+    toolkit = f"{PACKAGE}/"
+    allowed = _source_paths([*HARMLESS, *(_HOMES[name] for name in may_use)])
     theirs_allowed = "to_pytorch" in may_use  # its stages and its result are PyTorch's own pipelining
     used: list[str] = []
 
-    def watch(frame: FrameType, event: str, _: Any) -> None:
+    def watch(frame: FrameType, event: str, _: object) -> None:
         if event != "call":
             return
         file, name = frame.f_code.co_filename, frame.f_code.co_qualname
-        ours = file.startswith(PACKAGE) and not file.startswith(allowed, len(PACKAGE))
+        ours = file.startswith(toolkit) and not file.startswith(allowed)
         theirs = not theirs_allowed and "/distributed/pipelining/" in file
         if (ours or theirs) and frame.f_back and not _importing(frame):
             caller = frame.f_back.f_code.co_filename
-            if caller == __file__ or not caller.startswith(PACKAGE):
+            if caller == __file__ or not caller.startswith(toolkit):
                 used.append(name)
                 raise NotAllowed
 
@@ -62,6 +74,12 @@ def guarded(answer: Callable[..., Any], may_use: Sequence[str]) -> Callable[...,
                 raise NotAllowed(f"it calls `{used[0]}`, and this exercise may not use the toolkit{but}")
 
     return call
+
+
+def _source_paths(modules: Iterable[str]) -> tuple[str, ...]:
+    """How the path of each module's code begins, whether the module is a file or a folder."""
+    stems = [PACKAGE.joinpath(*module.split(".")) for module in modules]
+    return tuple(f"{stem}{ending}" for stem in stems for ending in (".py", "/"))
 
 
 def _importing(frame: FrameType | None) -> bool:

@@ -26,10 +26,10 @@ def grade_all(submissions: list[Notebook], rules: Rules, jobs: int) -> list[Grad
     labs = [lab if each.cells or lab is not None else usual(labs) for each, lab in zip(submissions, labs)]
     grades: dict[int, Grade] = {}
 
-    def attempt(numbers: list[int], processes: int) -> None:
+    def grade_in_pool(indices: list[int], processes: int) -> None:
         pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _follow_parent)
         try:
-            futures = {pool.submit(grade, submissions[n], labs[n], rules): n for n in numbers}
+            futures = {pool.submit(grade, submissions[n], labs[n], rules): n for n in indices}
             for future in as_completed(futures):
                 with suppress(Exception):
                     grades[futures[future]] = future.result()
@@ -38,17 +38,17 @@ def grade_all(submissions: list[Notebook], rules: Rules, jobs: int) -> list[Grad
             pool.shutdown(wait=len(grades) == len(submissions), cancel_futures=True)
 
     with tqdm(total=len(submissions), unit="submission") as bar:
-        while left := [number for number in range(len(submissions)) if number not in grades]:
-            attempt(left, min(jobs, len(left)))
+        while left := [index for index in range(len(submissions)) if index not in grades]:
+            grade_in_pool(left, min(jobs, len(left)))
             # If a grading process died, those under way are the first that are left. Try them alone.
-            for number in [number for number in left if number not in grades][:jobs]:
-                attempt([number], 1)
-                if number not in grades:
-                    grades[number] = nothing(
-                        submissions[number], labs[number], "It ended the process that was grading it."
+            for index in [index for index in left if index not in grades][:jobs]:
+                grade_in_pool([index], 1)
+                if index not in grades:
+                    grades[index] = nothing(
+                        submissions[index], labs[index], "It ended the process that was grading it."
                     )
                     bar.update()
-    return [grades[number] for number in range(len(submissions))]
+    return [grades[index] for index in range(len(submissions))]
 
 
 def _follow_parent() -> None:

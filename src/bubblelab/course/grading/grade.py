@@ -11,7 +11,7 @@ from ..checking.marking import cases_of, mark
 from ..exercise import Exercise, TooSlow, Wrong
 from ..handout import materials
 from .extraction import extract
-from .notebook import Cell, Notebook, parse
+from .notebook import Notebook, NotebookCell, parse
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Rules:
 
 
 @dataclass(frozen=True)
-class Mark:
+class ExerciseMark:
     name: str
     points: int
     possible: int
@@ -36,7 +36,7 @@ class Mark:
 class Grade:
     submission: str
     lab: int | None
-    marks: tuple[Mark, ...] = ()
+    marks: tuple[ExerciseMark, ...] = ()
     notes: tuple[str, ...] = ()
     regrade: bool = False  # a person should look, or grade it again with more time
     written: str = ""
@@ -57,16 +57,18 @@ def original(lab: int) -> Notebook:
 
 def lab_of(submission: Notebook) -> int | None:
     """The lab that it says it is, or else the one whose exercises it defines."""
-    if submission.lab in labs.numbers():
+    if submission.lab in labs.lab_numbers():
         return submission.lab
     defined = set(re.findall(r"^def (\w+)", "\n".join(submission.texts("code")), re.MULTILINE))
-    count, lab = max((len(defined & set(labs.exercises(lab))), lab) for lab in labs.numbers())
+    count, lab = max((len(defined & set(labs.exercises(lab))), lab) for lab in labs.lab_numbers())
     return lab if count else None
 
 
 def nothing(submission: Notebook, lab: int | None, why: str) -> Grade:
     exercises = labs.exercises(lab).values() if lab is not None else []
-    return Grade(submission.name, lab, tuple(Mark(e.name, 0, e.points, why) for e in exercises), (why,), True)
+    return Grade(
+        submission.name, lab, tuple(ExerciseMark(e.name, 0, e.points, why) for e in exercises), (why,), True
+    )
 
 
 def grade(submission: Notebook, lab: int | None, rules: Rules) -> Grade:
@@ -96,15 +98,15 @@ def grade(submission: Notebook, lab: int | None, rules: Rules) -> Grade:
     return Grade(submission.name, lab, marks, (*doubts, *found.notes), regrade, _written(submission, course))
 
 
-def _mark(exercise: Exercise, answer: bytes | None, rules: Rules) -> Mark:
+def _mark(exercise: Exercise, answer: bytes | None, rules: Rules) -> ExerciseMark:
     if answer is None:
-        return Mark(exercise.name, 0, exercise.points, f"{exercise.name}: unanswered.")
+        return ExerciseMark(exercise.name, 0, exercise.points, f"{exercise.name}: unanswered.")
     visible = cases_of(exercise, rules.seed)
     for cases in (visible, cases_of(exercise, rules.seed, rules.hidden_seed)[len(visible) :]):
         try:
             mark(exercise, answer, cases, rules.timeout)
         except Wrong as wrong:
-            return Mark(
+            return ExerciseMark(
                 exercise.name,
                 0,
                 exercise.points,
@@ -112,7 +114,7 @@ def _mark(exercise: Exercise, answer: bytes | None, rules: Rules) -> Mark:
                 cases is not visible,
                 isinstance(wrong, TooSlow),
             )
-    return Mark(exercise.name, exercise.points, exercise.points, f"{exercise.name}: passed.")
+    return ExerciseMark(exercise.name, exercise.points, exercise.points, f"{exercise.name}: passed.")
 
 
 def _written(submission: Notebook, course: Notebook) -> str:
@@ -122,7 +124,7 @@ def _written(submission: Notebook, course: Notebook) -> str:
     return "\n\n".join(_own_words(cell, handed_out) for cell in added).strip()
 
 
-def _own_words(cell: Cell, handed_out: set[str]) -> str:
+def _own_words(cell: NotebookCell, handed_out: set[str]) -> str:
     return next(
         (cell.text.removeprefix(text) for text in handed_out if text and cell.text.startswith(text)),
         cell.text,

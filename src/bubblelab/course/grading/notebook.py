@@ -8,13 +8,13 @@ from typing import Any
 
 from ...files import decode
 
-FORMAT = 1  # of the `bubblelab` entry in a lab's metadata
+LAB_FORMAT = 1  # of the `bubblelab` entry in a lab's metadata
 SOURCE = re.compile(r'"cell_type":\s*"(\w+)"|"source":\s*')
 SET_UP = re.compile(r"\bLab\((\d+)(?:,\s*seed=(-?\d+))?")
 
 
 @dataclass(frozen=True)
-class Cell:
+class NotebookCell:
     kind: str
     text: str
     tags: tuple[str, ...] = ()
@@ -23,7 +23,7 @@ class Cell:
 @dataclass(frozen=True)
 class Notebook:
     name: str
-    cells: tuple[Cell, ...] = ()
+    cells: tuple[NotebookCell, ...] = ()
     lab: int | None = None
     seed: int | None = None
     problem: str = ""  # why it could be read only in part, or not at all
@@ -49,7 +49,7 @@ def parse(name: str, data: bytes) -> Notebook:
             else "The file is not a readable notebook."
         )
     stamp = _entry(_entry(document, "metadata"), "bubblelab")
-    if isinstance(stamp.get("format"), int) and stamp["format"] > FORMAT:
+    if isinstance(stamp.get("format"), int) and stamp["format"] > LAB_FORMAT:
         return Notebook(name, problem="The notebook comes from a newer bubblelab; upgrade this one.")
     lab, seed = stamp.get("lab"), stamp.get("seed")
     # Colab and some editors drop the metadata, but the set-up cell says the same.
@@ -58,14 +58,16 @@ def parse(name: str, data: bytes) -> Notebook:
     return Notebook(name, tuple(cells), _whole(lab), _whole(seed), problem)
 
 
-def _cell(cell: dict[str, Any]) -> Cell:
+def _cell(cell: dict[str, Any]) -> NotebookCell:
     source, tags = cell.get("source"), _entry(cell, "metadata").get("tags")
     text = "".join(map(str, source)) if isinstance(source, list) else str(source or "")
     text = text.replace("\r\n", "\n").encode(errors="replace").decode().strip()
-    return Cell(str(cell.get("cell_type")), text, tuple(map(str, tags)) if isinstance(tags, list) else ())
+    return NotebookCell(
+        str(cell.get("cell_type")), text, tuple(map(str, tags)) if isinstance(tags, list) else ()
+    )
 
 
-def _salvage(text: str) -> list[Cell]:
+def _salvage(text: str) -> list[NotebookCell]:
     """The cells that are still whole in a file that was cut short or has merge conflicts."""
     cells, kind = [], "code"
     for match in SOURCE.finditer(text):

@@ -19,7 +19,7 @@ from ...locations import MATERIALS, PACKAGE
 from . import materials
 
 TEMPLATES = Path(__file__).parent / "templates"
-PROJECT = """\
+PYPROJECT = """\
 [build-system]
 requires = ["hatchling"]
 build-backend = "hatchling.build"
@@ -81,6 +81,6 @@ def _write_project(folder: Path, labs: list[int], seed: int) -> None:
     about = metadata("bubblelab")
     needs = [each for each in about.get_all("Requires-Dist", []) if "extra ==" not in each]
     (folder / "pyproject.toml").write_text(
-        PROJECT.format(version=about["Version"], dependencies=json.dumps(needs))
+        PYPROJECT.format(version=about["Version"], dependencies=json.dumps(needs))
     )
     shutil.copyfile(MATERIALS / "LICENSE", folder / "LICENSE")

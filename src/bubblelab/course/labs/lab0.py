@@ -11,7 +11,7 @@ from ...analysis.simulation import simulate
 from ...schedules.catalog import schedule
 from ..checking import expect
 from ..checking.attempt import MAX_RANKS, Attempt
-from ..checking.dry_run import rehearse, stuck
+from ..checking.dry_run import Call, endless_waits, record_calls
 from ..checking.toy import randn
 from ..checking.wiretap import sends
 from ..exercise import Case, Exercise, Wrong
@@ -51,14 +51,14 @@ def check_placement(attempt: Attempt, sizes: list[int], capacity: int) -> None:
 
 
 def check_large_ring(attempt: Attempt, ranks: int, size: int) -> None:
-    rows = attempt.run(lambda answer: rehearse(lambda rank: answer(randn(size), rank, ranks), ranks))
+    rows = attempt.run(lambda answer: record_calls(lambda rank: answer(randn(size), rank, ranks), ranks))
     if rows is None:
         return
     advice = "Work out each rank's neighbours and its order of calls from `rank` and `ranks`, for any ring."
-    if waits := stuck(rows):
+    if waits := endless_waits(rows):
         raise Wrong(f"On a ring this large it would deadlock: {'; '.join(waits)}.\n{advice}")
     for rank, row in enumerate(rows):
-        if ("post", "send", (rank + 1) % ranks) not in row:
+        if Call("post", "send", (rank + 1) % ranks) not in row:
             raise Wrong(f"Rank {rank} never sends to rank {(rank + 1) % ranks}.\n{advice}")
 
 

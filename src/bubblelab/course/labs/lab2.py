@@ -13,7 +13,7 @@ from ...schedules.catalog import schedule
 from ...schedules.schedule import Schedule
 from ..checking import expect
 from ..checking.attempt import Attempt
-from ..checking.encore import draw_and_train
+from ..checking.reward import draw_and_train
 from ..checking.toy import (
     WIDTH,
     batch,
@@ -62,8 +62,8 @@ def rows_seen(layers: nn.Module) -> list[int]:
 
 def check_uneven(attempt: Attempt, ranks: int, rows: int, microbatches: int) -> None:
     model, (inputs, targets) = blocks(ranks), batch(rows)
-    pieces = list(zip(inputs.tensor_split(microbatches), targets.tensor_split(microbatches)))
-    sizes = [len(x) for x, _ in pieces]
+    split_batch = list(zip(inputs.tensor_split(microbatches), targets.tensor_split(microbatches)))
+    sizes = [len(x) for x, _ in split_batch]
 
     def script(answer: Any, rank: int, ranks: int) -> Any:
         seen = rows_seen(model[rank])
@@ -75,7 +75,7 @@ def check_uneven(attempt: Attempt, ranks: int, rows: int, microbatches: int) -> 
         return gradient(model[rank])
 
     found = attempt.launch(script, ranks, "All ranks must take the micro-batches in the same order.")
-    piled = sum(mse_loss(model(x), target) for x, target in pieces)
+    piled = sum(mse_loss(model(x), target) for x, target in split_batch)
     unweighted = [gradient_of(torch.as_tensor(piled), block) for block in model]
     mistakes = {
         "The micro-batches' mean losses were added with no weights.": unweighted,
@@ -105,8 +105,8 @@ def check_padded(attempt: Attempt, lengths: list[int], size: int) -> None:
     loss, found = attempt.run(script)
     if isinstance(loss, float | Tensor) and math.isnan(loss):
         raise Wrong("The loss is NaN. A micro-batch of nothing but padding has a mean of 0/0.")
-    whole, pieces = mean(inputs, targets), zip(inputs.split(size), targets.split(size))
-    by_rows = torch.stack([mean(x, target) * len(x) / len(inputs) for x, target in pieces]).sum()
+    whole, split_batch = mean(inputs, targets), zip(inputs.split(size), targets.split(size))
+    by_rows = torch.stack([mean(x, target) * len(x) / len(inputs) for x, target in split_batch]).sum()
     mistakes = {
         "The micro-batches were weighted by rows, but the mean is over real tokens.": gradient_of(
             by_rows, model
@@ -270,6 +270,6 @@ EXERCISES = [
             "microbatches": rng.randint(5, 24),
             "limit": rng.randint(1, 8),
         },
-        encore=show_waves,
+        reward=show_waves,
     ),
 ]

@@ -10,7 +10,7 @@ from ...analysis.simulation import simulate
 from ...schedules.catalog import schedule
 from ..checking import blocking, expect, orders
 from ..checking.attempt import Attempt
-from ..checking.encore import draw_and_train
+from ..checking.reward import draw_and_train
 from ..exercise import Case, Exercise, Wrong
 
 
@@ -101,8 +101,8 @@ def train_capped(attempt: Attempt) -> None:
 def check_blocking(attempt: Attempt, stages: int, microbatches: int) -> None:
     made = schedule("1f1b", stages, microbatches)
 
-    def call(answer: Any, pieces: dict[int, blocking.Piece], link: blocking.Link, rank: int) -> None:
-        answer(pieces[rank], [(kind, m) for _, kind, m in made.rows[rank]], rank, link)
+    def call(answer: Any, held: dict[int, blocking.ToyStage], link: blocking.Link, rank: int) -> None:
+        answer(held[rank], [(kind, m) for _, kind, m in made.rows[rank]], rank, link)
 
     deadlock = (
         "Two neighbours must list the messages between them in the same order. "
@@ -161,7 +161,7 @@ EXERCISES = [
             "Rub a micro-batch's boxes out of a 1F1B timeline, on every rank. The rest is still valid, and "
             "no box is later than it was. Which would you rub out of a longer step?",
         ],
-        encore=train_capped,
+        reward=train_capped,
     ),
     Exercise(
         "blocking_1f1b",

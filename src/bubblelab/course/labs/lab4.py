@@ -9,7 +9,7 @@ from ...schedules.actions import ScheduleError
 from ...schedules.catalog import schedule
 from ..checking import blocking, expect, orders
 from ..checking.attempt import Attempt
-from ..checking.encore import draw_and_train
+from ..checking.reward import draw_and_train
 from ..exercise import Case, Exercise, Wrong
 
 
@@ -96,8 +96,8 @@ def check_ring(attempt: Attempt, stages: int, microbatches: int, chunks: int) ->
     made = schedule("interleaved", stages, microbatches, chunks)
     timeline = [(event.rank, event.action) for event in sorted(simulate(made).events, key=lambda e: e.end)]
 
-    def call(answer: Any, pieces: dict[int, blocking.Piece], link: blocking.Link, rank: int) -> None:
-        answer(pieces, timeline, rank, stages, link)
+    def call(answer: Any, held: dict[int, blocking.ToyStage], link: blocking.Link, rank: int) -> None:
+        answer(held, timeline, rank, stages, link)
 
     deadlock = (
         "A blocking send waits for its receive. A rank that receives only when it needs the tensor may be "
@@ -188,7 +188,7 @@ EXERCISES = [
             "The S in the warm-up's (v − 1)·S is the size of a round. "
             "Which round must the warm-up allow for?",
         ],
-        encore=train_ragged,
+        reward=train_ragged,
     ),
     Exercise(
         "ring_step",

@@ -55,8 +55,7 @@ def check_speeds(attempt: Attempt, work: list[int], speeds: list[int]) -> None:
         return [Fraction(sum(work[start:stop]), rate) for (start, stop), rate in zip(pairwise(cuts), speeds)]
 
     cuts = _whole_numbers(attempt.call(work, speeds), len(speeds) + 1, "the boundaries with both ends")
-    if (cuts[0], cuts[-1]) != (0, len(work)) or any(start >= stop for start, stop in pairwise(cuts)):
-        raise Wrong(f"The cuts {cuts} must rise from 0 to {len(work)}: every device needs a layer.")
+    expect.rising_cuts(cuts, len(work), "device")
     bottleneck = max(loads(cuts))
     if bottleneck == Fraction(sum(work), sum(speeds)):
         return

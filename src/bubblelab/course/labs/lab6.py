@@ -16,7 +16,7 @@ from ...analysis.trace import Trace
 from ...schedules.catalog import schedule
 from ..checking import expect, orders, toy
 from ..checking.attempt import Attempt
-from ..checking.encore import draw_and_train
+from ..checking.reward import draw_and_train
 from ..exercise import Case, Exercise, Wrong
 
 BAR = 0.97  # of the frontier's speed
@@ -117,8 +117,8 @@ def check_late(attempt: Attempt, stages: int, microbatches: int, lag: int) -> No
         """Each rank's gradient if every W took the x and g of a micro-batch this much later than its own."""
 
         def later(tensor: Tensor, shift: int) -> Tensor:
-            pieces = tensor.detach().split(2)
-            return torch.cat([pieces[min(m + shift, microbatches - 1)] for m in range(microbatches)])
+            parts = tensor.detach().split(2)
+            return torch.cat([parts[min(m + shift, microbatches - 1)] for m in range(microbatches)])
 
         return [later(x, x_shift).T @ later(g, g_shift) for x, g in zip(xs, gs)]
 
@@ -263,7 +263,7 @@ EXERCISES = [
             "Of all the actions that are allowed next, place the one that can start first. When a rank has a "
             "choice, ask which of F, I and W another rank is waiting for.",
         ],
-        encore=train_entry,
+        reward=train_entry,
     ),
     Exercise(
         "reach_frontier",
@@ -279,6 +279,6 @@ EXERCISES = [
             "A greedy rule does well below a cap of S. From S up, it starts Ws that hold up a gradient.",
             "ZB-H1 and ZB-H2 are one pattern, in which warm-up + lag + 1 is the cap. What lies between them?",
         ],
-        encore=plot_on_frontier,
+        reward=plot_on_frontier,
     ),
 ]

@@ -157,11 +157,11 @@ def check_update(attempt: Attempt, ranks: int, shard: int, limit: float) -> None
     def script(answer: Any, rank: int, ranks: int) -> Any:
         return answer(start.clone(), grads[rank].clone(), momentum.chunk(ranks)[rank].clone(), limit)
 
-    def stepped(grad: Tensor, pieces: int = 1) -> tuple[Tensor, Tensor]:
-        """PyTorch's own step, with the gradient clipped in this many pieces."""
-        weights = [part.clone().requires_grad_() for part in start.chunk(pieces)]
+    def stepped(grad: Tensor, shards: int = 1) -> tuple[Tensor, Tensor]:
+        """PyTorch's own step, with the gradient clipped in this many shards."""
+        weights = [part.clone().requires_grad_() for part in start.chunk(shards)]
         optimizer = torch.optim.SGD(weights, lr=RATE, momentum=DECAY)
-        for part, its_grad, its_momentum in zip(weights, grad.chunk(pieces), momentum.chunk(pieces)):
+        for part, its_grad, its_momentum in zip(weights, grad.chunk(shards), momentum.chunk(shards)):
             part.grad = its_grad / max(1, its_grad.norm().item() / limit)
             optimizer.state[part]["momentum_buffer"] = its_momentum.clone()
         optimizer.step()

@@ -82,8 +82,7 @@ def _design(answer: Any, layers: int, stages: int, microbatches: int) -> tuple[S
         raise Wrong(
             f"{name} has {count} virtual stages, so it needs {count + 1} boundaries; got {cuts!r:.60}."
         )
-    if (cuts[0], cuts[-1]) != (0, layers) or min(stop - start for start, stop in pairwise(cuts)) < 1:
-        raise Wrong(f"The cuts {cuts} must rise from 0 to {layers}: every virtual stage needs a layer.")
+    expect.rising_cuts(cuts, layers, "virtual stage")
     return schedule(name, stages, microbatches, MENU[name]), list(cuts)
 
 
@@ -184,11 +183,11 @@ def check_accumulation(attempt: Attempt, name: str, stages: int, microbatches: i
     batches = [toy.batch(2 * microbatches, seed) for seed in range(steps)]
 
     def script(answer: Any, rank: int, ranks: int) -> dict[int, Tensor | None]:
-        pieces: dict[int, nn.Module] = {k: model[k] for k in range(last + 1) if made.placement[k] == rank}
+        chunks: dict[int, nn.Module] = {k: model[k] for k in range(last + 1) if made.placement[k] == rank}
         answer(
-            pieces, made, [(x if 0 in pieces else None, y if last in pieces else None) for x, y in batches]
+            chunks, made, [(x if 0 in chunks else None, y if last in chunks else None) for x, y in batches]
         )
-        return {k: toy.gradient(piece) for k, piece in pieces.items()}
+        return {k: toy.gradient(chunk) for k, chunk in chunks.items()}
 
     parts = attempt.launch(script, stages, "Every rank must call step once for each batch.")
     found = {k: grad for part in parts for k, grad in part.items()}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from numbers import Integral
 from typing import Any
 
 import ipywidgets as widgets
@@ -13,7 +12,7 @@ from ...analysis.costs import Costs
 from ...analysis.partition import partition
 from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
-from ...arguments import require_count
+from ...arguments import require_count, require_cuts
 from ...schedules.catalog import schedule
 from ...schedules.generators import even_ranges
 from ...schedules.schedule import Schedule
@@ -55,7 +54,7 @@ class CutExplorer(Dashboard):
         super().__init__("cuts")
         self._times, self._balanced, self._moving = times, balanced, False
         self._uniform = [0, *(part.stop for part in even_ranges(len(times), len(balanced) - 1))]
-        start = self._uniform if cuts is None else _checked(cuts, self._uniform)
+        start = self._uniform if cuts is None else require_cuts(cuts, len(times), len(balanced) - 1)
         self._bars, self._timelines = _LayerBars(times), Picture(["timeline"])
 
         # All sliders share one range, so that their handles stand in the order of the cuts.
@@ -170,11 +169,3 @@ def _listed(values: Iterable[float]) -> str:
 
 def _slider(name: str, label: str, value: int, most: int, width: str) -> Any:
     return labelled(name, widgets.IntSlider(value, min=1, max=most), label, width)
-
-
-def _checked(cuts: Any, example: list[int]) -> list[int]:
-    bounds = list(cuts) if isinstance(cuts, Iterable) else []
-    whole = len(bounds) == len(example) and all(isinstance(bound, Integral) for bound in bounds)
-    if not whole or (bounds[0], bounds[-1]) != (0, example[-1]) or min(np.diff(bounds)) < 1:
-        raise ValueError(f"cuts must be rising boundaries like the uniform {example}; got {cuts!r:.60}.")
-    return bounds

@@ -1,0 +1,38 @@
+# What editors and type checkers read in place of __init__.py, whose names load on first use.
+
+from .analysis.chrome import to_chrome_json as to_chrome_json
+from .analysis.costs import Costs as Costs
+from .analysis.partition import partition as partition
+from .analysis.planner.cluster import Cluster as Cluster
+from .analysis.planner.ranking import plan as plan
+from .analysis.search import bubble_bound as bubble_bound
+from .analysis.search import search as search
+from .analysis.simulation import simulate as simulate
+from .analysis.trace import Trace as Trace
+from .apps.explore import explore as explore
+from .course.lab import Lab as Lab
+from .models.gpt import gpt as gpt
+from .models.gpt import gpt_loss as gpt_loss
+from .models.text import text_batch as text_batch
+from .runtime.devices import device as device
+from .runtime.pipeline import Pipeline as Pipeline
+from .runtime.processes.failures import WorkerError as WorkerError
+from .runtime.processes.launch import launch as launch
+from .runtime.pytorch import to_pytorch as to_pytorch
+from .runtime.recording.recorder import Recorder as Recorder
+from .runtime.step import run_step as run_step
+from .schedules.actions import Action as Action
+from .schedules.actions import ScheduleError as ScheduleError
+from .schedules.catalog import schedule as schedule
+from .schedules.schedule import Schedule as Schedule
+from .schedules.validation import validate as validate
+from .view.figure import figure as figure
+from .view.live.cuts import explore_cuts as explore_cuts
+from .view.live.planner import explore_plan as explore_plan
+from .view.plots.charts import plot_bubble as plot_bubble
+from .view.plots.charts import plot_loss as plot_loss
+from .view.plots.charts import plot_memory as plot_memory
+from .view.plots.charts import plot_placement as plot_placement
+from .view.plots.timeline import plot as plot
+
+_HOMES: dict[str, str]

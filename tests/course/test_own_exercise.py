@@ -1,0 +1,47 @@
+"""The exercise in the instructor's guide, run as the guide has it: inside a lab's module."""
+
+import re
+import textwrap
+
+import pytest
+from helpers import ROOT
+
+from bubblelab.course import labs
+from bubblelab.course.checking.marking import cases_of, mark
+from bubblelab.course.exercise import Wrong
+from bubblelab.runtime.processes.pickling import ship
+
+# Instructors' own exercises have these, so they must work whatever the guide comes to show.
+RELEASED_IMPORTS = """\
+from ...analysis.simulation import simulate
+from ...schedules.catalog import schedule
+from ..attempt import MAX_RANKS, Attempt
+from ..exercise import Case, Exercise, Wrong
+from . import expect
+"""
+
+
+def guides_exercise(imports=None):
+    (block,) = re.findall(r"```python\n(.*?) *```", (ROOT / "docs" / "instructors.md").read_text(), re.DOTALL)
+    own_imports, check, exercise = textwrap.dedent(block).split("\n\n\n")
+    names = {"__name__": f"{labs.__name__}.own", "__package__": labs.__name__}
+    exec(f"{imports or own_imports}\n{check}", names)
+    return eval(exercise, names)
+
+
+@pytest.mark.parametrize("imports", [None, RELEASED_IMPORTS], ids=["as shown", "as released"])
+def test_the_guides_exercise_passes_a_right_answer_and_fails_a_wrong_one(imports):
+    exercise = guides_exercise(imports)
+
+    def judge(answer):
+        mark(exercise, ship(answer, exercise.name), cases_of(exercise, seed=0, hidden_seed=1), timeout=60)
+
+    judge(lambda stages, microbatches: stages + 2 * (stages - 1))
+    with pytest.raises(Wrong, match="Follow micro-batch 0 down and back"):
+        judge(lambda stages, microbatches: stages)
+
+
+def test_the_released_helpers_are_all_there():
+    from bubblelab.course.labs import expect
+
+    assert {"close", "fault", "near", "number", "numbers", "same", "schedule"} <= set(dir(expect))
