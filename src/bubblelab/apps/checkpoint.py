@@ -9,7 +9,8 @@ import torch
 
 from ..files import replacing
 
-KIND, VERSION = "bubblelab checkpoint", 1
+KIND = "bubblelab checkpoint"
+VERSION = 1
 
 
 @dataclass(frozen=True)

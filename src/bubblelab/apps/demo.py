@@ -17,7 +17,11 @@ from ..runtime.step import run_step
 from ..schedules import catalog
 from ..schedules.schedule import Schedule
 
-STAGES, MICROBATCHES, BLOCKS, BATCH, LENGTH = 4, 8, 8, 16, 48
+STAGES = 4
+MICROBATCHES = 8
+BLOCKS = 8
+BATCH = 16
+LENGTH = 48
 CHUNKS = {"naive": 1, "gpipe": 1, "1f1b": 1, "interleaved": 2}
 PACE = Costs(forward=0.06, backward=0.12)  # of a whole rank; well above its real compute on a laptop
 
@@ -40,7 +44,9 @@ def compare_schedules(text: str | None, steps: int, device: str) -> list[DemoRes
         for name, chunks in CHUNKS.items():
             bar.set_description(catalog.title(name))
             schedule = catalog.schedule(name, STAGES, MICROBATCHES, chunks)
-            layers, cuts, pace = gpt(BLOCKS), _cuts(schedule), PACE.per_chunk(chunks)
+            layers = gpt(BLOCKS)
+            cuts = _cuts(schedule)
+            pace = PACE.per_chunk(chunks)
             paced = run_step(layers, inputs, targets, gpt_loss, schedule, cuts=cuts, pace=pace, device=device)
             difference = max(_difference(paced.grads[key], grad) for key, grad in expected.items())
             losses = []
@@ -63,7 +69,8 @@ def report(results: list[DemoResult]) -> str:
         f"{'schedule':17}{'first':>6}{'last':>7}{'difference':>20}{'predicted':>12}{'paced':>8}    by rank",
     ]
     for result in results:
-        trace, chunks = result.trace, CHUNKS[result.trace.name]
+        trace = result.trace
+        chunks = CHUNKS[result.trace.name]
         name = catalog.title(trace.name) + (f", v={chunks}" if chunks > 1 else "")
         predicted = float(bubble_formula(trace.name, STAGES, MICROBATCHES, chunks) or 0)
         peaks = " ".join(f"{peak / 1e6:5.1f}" for peak in trace.peak_bytes)

@@ -38,14 +38,17 @@ def train(
     run: Checkpoint, path: Path, text: str | None, schedule: Schedule, steps: int, every: int, device: str
 ) -> tuple[list[float], Trace | None]:
     """Carry `run` on to `steps` steps in all. Returns all its losses, and the last step's trace."""
-    recipe, losses, trace = run.recipe, list(run.losses), None
+    recipe = run.recipe
+    losses = list(run.losses)
+    trace = None
     if len(losses) >= steps:
         return losses, None
     _require_room(recipe)
     layers = gpt(recipe.blocks, recipe.width, context=recipe.length, seed=recipe.seed)
     if run.model:
         nn.Sequential(*layers).load_state_dict(run.model)
-    optimizer, autocast = partial(torch.optim.AdamW, lr=recipe.lr), torch.bfloat16 if recipe.bf16 else None
+    optimizer = partial(torch.optim.AdamW, lr=recipe.lr)
+    autocast = torch.bfloat16 if recipe.bf16 else None
     with (
         Pipeline(
             layers, gpt_loss, schedule, optimizer, clip=1.0, autocast=autocast, device=device

@@ -30,7 +30,8 @@ def run(args: argparse.Namespace) -> None:
     require_writable(args.csv)
     if args.csv.suffix.lower() in (".ipynb", ".zip") or args.csv.resolve() in map(Path.resolve, args.paths):
         raise ValueError(f"--csv {args.csv} would overwrite a submission; give a name that ends in .csv.")
-    feedback, written = (args.csv.with_name(args.csv.stem + end) for end in ("-feedback", "-written.md"))
+    feedback = args.csv.with_name(f"{args.csv.stem}-feedback")
+    written = args.csv.with_name(f"{args.csv.stem}-written.md")
     require_writable(written)
     ignored: list[str] = []
     submissions = find(args.paths, ignored)
@@ -43,7 +44,9 @@ def run(args: argparse.Namespace) -> None:
         exercises(args.lab)
     for name in ignored:
         print(f"Not a notebook, so not graded: {name}", file=sys.stderr)
-    seed = args.seed if args.seed is not None else batch.usual(each.seed for each in submissions) or 0
+    seed = args.seed
+    if seed is None:
+        seed = batch.usual(each.seed for each in submissions) or 0
     print(f"Running students' code, with --seed {seed} --hidden-seed {args.hidden_seed}.", flush=True)
     jobs = args.jobs or max(1, min(cores(), free_memory() // 2**30))
     grades = batch.grade_all(submissions, Rules(seed, args.hidden_seed, args.timeout, args.lab), jobs)
@@ -51,5 +54,5 @@ def run(args: argparse.Namespace) -> None:
     reports.write_feedback(grades, feedback)
     reports.write_answers(grades, written)
     print(f"Graded {len(grades)}: see {args.csv}, {feedback}/ and {written}.")
-    if flagged := sum(grade.regrade for grade in grades):
-        print(f"{flagged} flagged in the regrade column; the notes column says why.")
+    if flagged := [grade for grade in grades if grade.regrade]:
+        print(f"{len(flagged)} flagged in the regrade column; the notes column says why.")

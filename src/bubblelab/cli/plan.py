@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     cluster = Cluster(args.gpus, **{name: getattr(args, name) for name in HARDWARE})
     found = plan(_model(args.model), cluster, args.batch, args.sequence, args.microbatch)
-    if args.choose > len(found.layouts) > 0:
+    if found.layouts and args.choose > len(found.layouts):
         raise ValueError(f"--choose must be a row from 1 to {len(found.layouts)}; got {args.choose}.")
     if args.json:
         print(json.dumps(_as_json(found), indent=1))
@@ -70,7 +70,7 @@ def _model(given: str) -> Model:
     return from_config(read_json(path), path.name)
 
 
-def _as_json(found: Plan) -> dict:
+def _as_json(found: Plan) -> dict[str, object]:
     return {
         "model": found.model.name,
         "parameters": found.parameters,

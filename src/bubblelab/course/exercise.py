@@ -25,7 +25,7 @@ class Exercise:
     draw: Callable[[Random], Case] | None = None  # one more case, for the instructor's hidden seed
     given: Callable[[Random], Case] | None = None  # a numeric question's only case, from the class's seed
     may_use: Sequence[str] = ()  # toolkit functions that the answer may call, such as "simulate"
-    reward: Callable[[Any], None] | None = None  # shows a correct answer at work; never graded
+    reward: Callable[..., None] | None = None  # given the attempt, shows a correct answer at work
 
     def given_case(self, seed: int) -> Case:
         if self.given is None:
@@ -39,7 +39,7 @@ class Wrong(AssertionError):
     `picture` makes a figure of the fault; it is called only where someone can see it.
     """
 
-    def __init__(self, message: str, picture: Callable[[], Any] | None = None) -> None:
+    def __init__(self, message: str, picture: Callable[[], object] | None = None) -> None:
         super().__init__(message)
         self.picture = picture
 

@@ -1,14 +1,12 @@
 """What a lab notebook calls: checks, hints and the score."""
 
 from collections import Counter
-from collections.abc import Callable
 from contextlib import closing
-from typing import Any
 
 from ..runtime.processes.pickling import ship
 from .checking.attempt import Attempt
 from .checking.marking import cases_of, mark, unanswered
-from .exercise import Case, Exercise, Wrong
+from .exercise import Answer, Case, Exercise, Wrong
 from .labs import exercises
 
 
@@ -17,11 +15,13 @@ class Lab:
 
     def __init__(self, number: int, seed: int = 0, timeout: float = 10) -> None:
         exercises(number)
-        self.number, self.seed, self.timeout = number, seed, timeout
+        self.number = number
+        self.seed = seed
+        self.timeout = timeout
         self._passed: dict[str, bool] = {}
         self._hints_shown: Counter[str] = Counter()
 
-    def check(self, name: str, answer: Callable[..., Any]) -> None:
+    def check(self, name: str, answer: Answer) -> None:
         """Print a pass, or raise an AssertionError with the smallest failing case and the likely mistake."""
         from IPython import display, get_ipython  # here, so that a worker which loads a Lab need not
 
@@ -79,7 +79,7 @@ class Lab:
         return known[name]
 
 
-def is_stub(answer: Any) -> bool:
+def is_stub(answer: object) -> bool:
     """Seen without starting a process, so that an untouched lab answers at once."""
     code = getattr(answer, "__code__", None)
     return code is not None and code.co_names == ("NotImplementedError",) and len(code.co_code) < 40

@@ -16,7 +16,8 @@ class Embedding(nn.Module):
         nn.init.normal_(self.positions.weight, std=0.02)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        length, context = tokens.shape[1], self.positions.num_embeddings
+        length = tokens.shape[1]
+        context = self.positions.num_embeddings
         if length > context:
             raise ValueError(f"a sequence of {length} tokens is longer than this GPT's context of {context}")
         return self.tokens(tokens) + self.positions.weight[:length]
@@ -68,7 +69,8 @@ def gpt(
         raise ValueError(f"width ({width}) must be a multiple of heads ({heads}).")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        embedding, head = Embedding(vocab, context, width), Head(width, vocab)
+        embedding = Embedding(vocab, context, width)
+        head = Head(width, vocab)
         if tied:
             head.logits.weight = embedding.tokens.weight
         return [embedding, *(Block(width, heads) for _ in range(blocks)), head]

@@ -14,7 +14,8 @@ def text_batch(batch: int, length: int, step: int = 0, text: str | None = None) 
     `step` alone decides which passages, so a resumed run sees what an unbroken one would have.
     The default text is the Python language reference that comes with Python.
     """
-    batch, length = require_count("batch", batch), require_count("length", length)
+    batch = require_count("batch", batch)
+    length = require_count("length", length)
     tokens = _tokens(text)
     if len(tokens) <= length:
         raise ValueError(

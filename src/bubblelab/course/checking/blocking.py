@@ -7,7 +7,6 @@ early. `Link` offers none of them, and the judge counts the messages that went t
 import threading
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,11 +15,12 @@ from torch import Tensor
 from ...analysis.simulation import simulate
 from ...schedules.actions import Action
 from ...schedules.schedule import Schedule
-from ..exercise import Wrong
+from ..exercise import Answer, Wrong
 from . import expect
 from .attempt import Attempt
 
 SHAPE = (2, 3)  # of every activation and gradient
+Log = list[tuple[Action, Tensor | None]]  # each action that ran, with what it received
 
 
 class Link:
@@ -49,8 +49,11 @@ class Link:
 class ToyStage:
     """The lessons' `Stage`, one layer deep. It notes each action and its input in `log`."""
 
-    def __init__(self, index: int, count: int, microbatches: int, log: list[tuple[Action, Any]]) -> None:
-        self.first, self.last, self._index, self._log = index == 0, index == count - 1, index, log
+    def __init__(self, index: int, count: int, microbatches: int, log: Log) -> None:
+        self.first = index == 0
+        self.last = index == count - 1
+        self._index = index
+        self._log = log
         generator = torch.Generator().manual_seed(index)
         self._weight = torch.randn(SHAPE[1], SHAPE[1], generator=generator, dtype=torch.float64)
         self._weight.requires_grad_()
@@ -58,8 +61,8 @@ class ToyStage:
         self._held: dict[int, tuple[Tensor, Tensor]] = {}
 
     def forward(self, m: int, received: Tensor | None) -> Tensor:
-        x = self._note("F", m, received, self.first)
-        x = self._data[m] if x is None else x.requires_grad_()
+        activation = self._note("F", m, received, self.first)
+        x = self._data[m] if activation is None else activation.requires_grad_()
         y = torch.tanh(x @ self._weight / 2)
         if self.last:
             y = (y - self._data[m]).square().mean()
@@ -85,21 +88,25 @@ class ToyStage:
 
 def judge(attempt: Attempt, schedule: Schedule, call: Callable[..., None], deadlock: str) -> None:
     """`call(answer, chunks, link, rank)` must run that rank's row, with every action given its own input."""
-    count, microbatches = schedule.virtual_stages, schedule.microbatches
+    count = schedule.virtual_stages
+    microbatches = schedule.microbatches
 
-    def script(answer: Any, rank: int, ranks: int) -> tuple[list, int]:
-        log: list[tuple[Action, Any]] = []
-        chunks, link = {k: ToyStage(k, count, microbatches, log) for k in range(rank, count, ranks)}, Link()
+    def script(answer: Answer, rank: int, ranks: int) -> tuple[Log, int]:
+        log: Log = []
+        chunks = {k: ToyStage(k, count, microbatches, log) for k in range(rank, count, ranks)}
+        link = Link()
         call(answer, chunks, link, rank)
         return log, link.sent
 
     logs, sent = zip(*attempt.launch(script, schedule.stages, deadlock))
     for rank, log in enumerate(logs):
         _same_order(rank, [action for action, _ in log], schedule.rows[rank])
-    trace, inputs = simulate(schedule), _inputs_in_one_process(count, microbatches)
+    trace = simulate(schedule)
+    inputs = _inputs_in_one_process(count, microbatches)
     given = dict(entry for log in logs for entry in log)
     for rank, action, *_ in trace.events:  # causes come first, so the first wrong input is the fault
-        if inputs[action] is not None and not expect.close(given[action], inputs[action]):
+        wanted = inputs[action]
+        if wanted is not None and not expect.close(given[action], wanted):
             owners = [a for a, x in inputs.items() if x is not None and expect.close(given[action], x)]
             cause = (
                 f"the tensor meant for {owners[0]}. Only the order of the messages says which is which"
@@ -123,8 +130,8 @@ def _same_order(rank: int, ran: Sequence[Action], row: Sequence[Action]) -> None
             )
 
 
-def _inputs_in_one_process(count: int, microbatches: int) -> dict[Action, Any]:
-    log: list[tuple[Action, Any]] = []
+def _inputs_in_one_process(count: int, microbatches: int) -> dict[Action, Tensor | None]:
+    log: Log = []
     chunks = [ToyStage(k, count, microbatches, log) for k in range(count)]
     for m in range(microbatches):
         activation = gradient = None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,20 +12,23 @@ from torch import Tensor
 from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
 from ...arguments import require_cuts
-from ...schedules.actions import ScheduleError
+from ...schedules.actions import Action, ScheduleError
 from ...schedules.schedule import Schedule
 from ...schedules.validation import validate
 from ..exercise import Wrong
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-def number(value: Any, what: str) -> float:
+
+def number(value: object, what: str) -> float:
     value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise Wrong(f"{what} must be a finite number; got {value!r:.60}.")
     return float(value)
 
 
-def numbers(values: Any, *names: str) -> list[float]:
+def numbers(values: object, *names: str) -> list[float]:
     """The answer to a numeric question that asks for these quantities, in this order."""
     if not isinstance(values, list | tuple) or len(values) != len(names):
         raise Wrong(f"Expected {len(names)} numbers ({'; '.join(names)}); got {values!r:.60}.")
@@ -40,14 +43,14 @@ def near(actual: float, expected: float, what: str, mistakes: Mapping[str, float
         raise Wrong(f"{what}: {actual:g} is too {side}.\n{next(fitting, advice)}")
 
 
-def close(actual: Any, expected: Tensor) -> bool:
+def close(actual: object, expected: Tensor) -> bool:
     if not isinstance(actual, Tensor) or actual.shape != expected.shape:
         return False
     return torch.allclose(actual.double(), expected.double(), rtol=1e-7, atol=1e-9)
 
 
 def same(
-    actual: Any, expected: Tensor, what: str, mistakes: Mapping[str, Tensor] = {}, advice: str = ""
+    actual: object, expected: Tensor, what: str, mistakes: Mapping[str, Tensor] = {}, advice: str = ""
 ) -> None:
     """`mistakes` maps a sentence to the tensor that this mistake would give; `advice` covers the rest."""
     if close(actual, expected):
@@ -56,7 +59,7 @@ def same(
     raise Wrong(f"{what}: expected {_glimpse(expected)}, got {_glimpse(actual)}.\n{likely}".strip())
 
 
-def schedule(rows: Any, stages: int, microbatches: int, virtual_stages: int | None = None) -> Schedule:
+def schedule(rows: object, stages: int, microbatches: int, virtual_stages: int | None = None) -> Schedule:
     """The learner's rows as a valid Schedule of this size, or else their timeline and its fault."""
     if not isinstance(rows, Schedule | list | tuple):
         raise Wrong(f"Expected one list of actions for each rank; got {rows!r:.60}.")
@@ -87,25 +90,28 @@ def rising_cuts(cuts: Sequence[int], layers: int, part: str) -> None:
         raise Wrong(f"The cuts {cuts} must rise from 0 to {layers}: every {part} needs a layer.") from None
 
 
-def fault(message: str, trace: Trace, *faults: Any) -> Wrong:
+def fault(message: str, trace: Trace, *faults: tuple[int, Action]) -> Wrong:
     """A failure shown on the learner's own timeline, with these (rank, action) pairs outlined."""
     return Wrong(message, partial(_plot, trace, faults))
 
 
-def _plot(trace: Trace, faults: Any) -> Any:
+def _plot(trace: Trace, faults: Sequence[tuple[int, Action]]) -> "Figure":
     from ...view.plots.timeline import plot  # a grader never draws, and need not load matplotlib
 
     return plot(trace, faults=faults)
 
 
-def _plot_fault(made: Schedule, error: ScheduleError) -> Any:
+def _plot_fault(made: Schedule, error: ScheduleError) -> "Figure":
     from ...view.plots.timeline import plot_fault
 
     return plot_fault(made, error)
 
 
-def _glimpse(value: Any) -> str:
+def _glimpse(value: object) -> str:
     if not isinstance(value, Tensor):
         return f"{value!r:.60}"
     first = ", ".join(f"{each:.6g}" for each in value.flatten()[:3].tolist())
-    return f"[{first}{', ...' * (value.numel() > 3)}] of shape {tuple(value.shape)}" if value.dim() else first
+    if value.dim() == 0:
+        return first
+    more = ", ..." if value.numel() > 3 else ""
+    return f"[{first}{more}] of shape {tuple(value.shape)}"

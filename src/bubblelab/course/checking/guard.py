@@ -54,7 +54,8 @@ def guarded(answer: Answer, may_use: Sequence[str]) -> Answer:
     def watch(frame: FrameType, event: str, _: object) -> None:
         if event != "call":
             return
-        file, name = frame.f_code.co_filename, frame.f_code.co_qualname
+        file = frame.f_code.co_filename
+        name = frame.f_code.co_qualname
         ours = file.startswith(toolkit) and not file.startswith(allowed)
         theirs = not theirs_allowed and "/distributed/pipelining/" in file
         if (ours or theirs) and frame.f_back and not _importing(frame):

@@ -6,6 +6,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch.distributed as dist
+from torch import Tensor
 
 from ..exercise import Wrong
 
@@ -21,7 +22,9 @@ def sends() -> Iterator[list[int]]:
     peers: list[int] = []
     post = dist.ProcessGroup.send
 
-    def noted(group: Any, tensors: Any, peer: int, *rest: Any, **options: Any) -> Any:
+    def noted(
+        group: dist.ProcessGroup, tensors: list[Tensor], peer: int, *rest: Any, **options: Any
+    ) -> dist.Work:
         peers.append(peer)
         return post(group, tensors, peer, *rest, **options)
 
@@ -32,5 +35,5 @@ def sends() -> Iterator[list[int]]:
         yield peers
 
 
-def _refuse(*args: Any, **options: Any) -> None:
+def _refuse(*args: object, **options: object) -> None:
     raise Wrong("It uses a collective or sends a Python object; here only tensors travel, by send and recv.")

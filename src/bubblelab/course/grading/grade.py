@@ -66,16 +66,16 @@ def lab_of(submission: Notebook) -> int | None:
 
 def nothing(submission: Notebook, lab: int | None, why: str) -> Grade:
     exercises = labs.exercises(lab).values() if lab is not None else []
-    return Grade(
-        submission.name, lab, tuple(ExerciseMark(e.name, 0, e.points, why) for e in exercises), (why,), True
-    )
+    marks = tuple(ExerciseMark(exercise.name, 0, exercise.points, why) for exercise in exercises)
+    return Grade(submission.name, lab, marks, notes=(why,), regrade=True)
 
 
 def grade(submission: Notebook, lab: int | None, rules: Rules) -> Grade:
     """Changes the working folder and the output streams while it runs, so it is not for threads."""
     if lab is None or not submission.cells:
         return nothing(submission, lab, submission.problem or "The notebook is none of the course's labs.")
-    course, exercises = original(lab), labs.exercises(lab)
+    course = original(lab)
+    exercises = labs.exercises(lab)
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
         contextlib.chdir(scratch),
@@ -111,8 +111,8 @@ def _mark(exercise: Exercise, answer: bytes | None, rules: Rules) -> ExerciseMar
                 0,
                 exercise.points,
                 str(wrong),
-                cases is not visible,
-                isinstance(wrong, TooSlow),
+                hidden=cases is not visible,
+                timed_out=isinstance(wrong, TooSlow),
             )
     return ExerciseMark(exercise.name, exercise.points, exercise.points, f"{exercise.name}: passed.")
 
@@ -125,7 +125,7 @@ def _written(submission: Notebook, course: Notebook) -> str:
 
 
 def _own_words(cell: NotebookCell, handed_out: set[str]) -> str:
-    return next(
-        (cell.text.removeprefix(text) for text in handed_out if text and cell.text.startswith(text)),
-        cell.text,
-    )
+    for text in handed_out:
+        if text and cell.text.startswith(text):
+            return cell.text.removeprefix(text)
+    return cell.text

@@ -3,7 +3,6 @@
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 from .grade import Grade, Rules, grade, lab_of, nothing
 from .notebook import Notebook
@@ -17,7 +16,7 @@ def main(root: Path) -> None:
         notebooks = find([root / "submission"], [])
     except ValueError:
         notebooks = []
-    tests: list[dict[str, Any]] = []
+    tests: list[dict[str, object]] = []
     notes: list[str] = []
     for lab in settings["labs"]:
         mine = [each for each in notebooks if lab_of(each) == lab]
@@ -32,7 +31,7 @@ def main(root: Path) -> None:
     (root / "results" / "results.json").write_text(json.dumps(results, indent=1))
 
 
-def _tests(result: Grade) -> list[dict[str, Any]]:
+def _tests(result: Grade) -> list[dict[str, object]]:
     """Students may submit again, so a hidden case's numbers stay hidden."""
     hidden = "It passes the cases in your notebook, but fails on another size. Does it assume too much?"
     return [

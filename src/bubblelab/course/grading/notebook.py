@@ -39,10 +39,12 @@ def parse(name: str, data: bytes) -> Notebook:
     except ValueError:
         text = data.decode(errors="replace")
     try:
-        document, problem = json.loads(text), ""
+        document = json.loads(text)
+        problem = ""
         cells = [_cell(cell) for cell in document["cells"] if isinstance(cell, dict)]
     except (ValueError, TypeError, KeyError, RecursionError):
-        document, cells = {}, _salvage(text)
+        document = {}
+        cells = _salvage(text)
         problem = (
             f"The file is damaged; {len(cells)} cells were recovered."
             if cells
@@ -59,7 +61,8 @@ def parse(name: str, data: bytes) -> Notebook:
 
 
 def _cell(cell: dict[str, Any]) -> NotebookCell:
-    source, tags = cell.get("source"), _entry(cell, "metadata").get("tags")
+    source = cell.get("source")
+    tags = _entry(cell, "metadata").get("tags")
     text = "".join(map(str, source)) if isinstance(source, list) else str(source or "")
     text = text.replace("\r\n", "\n").encode(errors="replace").decode().strip()
     return NotebookCell(
@@ -69,7 +72,8 @@ def _cell(cell: dict[str, Any]) -> NotebookCell:
 
 def _salvage(text: str) -> list[NotebookCell]:
     """The cells that are still whole in a file that was cut short or has merge conflicts."""
-    cells, kind = [], "code"
+    cells = []
+    kind = "code"
     for match in SOURCE.finditer(text):
         if match[1]:
             kind = match[1]
@@ -81,9 +85,9 @@ def _salvage(text: str) -> list[NotebookCell]:
     return cells
 
 
-def _entry(mapping: Any, key: str) -> dict[str, Any]:
+def _entry(mapping: object, key: str) -> dict[str, Any]:
     return mapping[key] if isinstance(mapping, dict) and isinstance(mapping.get(key), dict) else {}
 
 
-def _whole(value: Any) -> int | None:
+def _whole(value: object) -> int | None:
     return value if type(value) is int else None

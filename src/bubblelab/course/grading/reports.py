@@ -25,19 +25,18 @@ def write_table(grades: list[Grade], path: Path) -> None:
             row = {"submission": _as_text(grade.submission), "lab": grade.lab}
             row |= {"total": grade.total, "possible": grade.possible}
             row |= {mark.name: mark.points for mark in grade.marks}
-            table.writerow(
-                row | {"regrade": "yes" * grade.regrade, "notes": _as_text(" ".join(grade.notes)[:2000])}
-            )
+            row["regrade"] = "yes" if grade.regrade else ""
+            row["notes"] = _as_text(" ".join(grade.notes)[:2000])
+            table.writerow(row)
 
 
 def write_feedback(grades: list[Grade], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     taken: set[str] = set()
     for grade in grades:
-        stem = name = re.sub(r"[^\w.-]+", "_", grade.submission.removesuffix(".ipynb")).strip("._-")[-60:]
+        name = re.sub(r"[^\w.-]+", "_", grade.submission.removesuffix(".ipynb")).strip("._-")[-60:]
         while not name or name.casefold() in taken:
-            name = f"{stem}-{len(taken)}"
-            stem = name
+            name = f"{name}-{len(taken)}"
         taken.add(name.casefold())
         (folder / f"{name}.txt").write_text(feedback(grade), encoding="utf-8", errors="replace")
 

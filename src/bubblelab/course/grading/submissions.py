@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO
 
 from ...files import MAX_FILE_BYTES
 from .notebook import Notebook, parse
 
 CLUTTER = {"__MACOSX", "__pycache__"}
 MAX_NESTING = 3  # an LMS's zip holds each student's own zip
-Opener = Callable[[], IO[Any]]
+Opener = Callable[[], IO[bytes]]
 
 
 def find(paths: Iterable[Path], ignored: list[str]) -> list[Notebook]:
@@ -25,9 +25,9 @@ def find(paths: Iterable[Path], ignored: list[str]) -> list[Notebook]:
             for file in sorted(file for file in path.rglob("*") if file.is_file()):
                 if not _is_clutter(file.relative_to(path).parts):
                     name = file if len(paths) > 1 else file.relative_to(path)
-                    found += _look_in(name.as_posix(), partial(file.open, "rb"), ignored)
+                    found += _look_in(name.as_posix(), partial(_open_binary, file), ignored)
         elif path.is_file():
-            found += _look_in(str(path), partial(path.open, "rb"), ignored, named=True)
+            found += _look_in(str(path), partial(_open_binary, path), ignored, named=True)
         else:
             raise ValueError(f"There is no file or folder called {path}.")
     if not found:
@@ -62,6 +62,10 @@ def _look_in_zip(prefix: str, archive: zipfile.ZipFile, ignored: list[str], dept
         name = name.replace("\\", "/")
         if not member.is_dir() and not _is_clutter(PurePosixPath(name).parts):
             yield from _look_in(prefix + name, partial(archive.open, member), ignored, depth=depth + 1)
+
+
+def _open_binary(path: Path) -> IO[bytes]:
+    return path.open("rb")
 
 
 def _limited(file: IO[bytes]) -> bytes:

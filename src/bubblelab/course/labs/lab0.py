@@ -2,7 +2,6 @@
 
 from itertools import combinations, pairwise
 from random import Random
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +13,7 @@ from ..checking.attempt import MAX_RANKS, Attempt
 from ..checking.dry_run import Call, endless_waits, record_calls
 from ..checking.toy import randn
 from ..checking.wiretap import sends
-from ..exercise import Case, Exercise, Wrong
+from ..exercise import Answer, Case, Exercise, Wrong
 
 
 def check_traffic(attempt: Attempt, sequences: int, tokens: int, hidden: int, stages: int, gbit: int) -> None:
@@ -67,7 +66,7 @@ def check_ring(attempt: Attempt, ranks: int, size: int) -> None:
         return check_large_ring(attempt, ranks, size)
     tensors = [randn(size, seed=rank) for rank in range(ranks)]
 
-    def script(answer: Any, rank: int, ranks: int) -> Any:
+    def script(answer: Answer, rank: int, ranks: int) -> tuple[object, torch.Tensor]:
         mine = tensors[rank].clone()
         with sends():
             return answer(mine, rank, ranks), mine
@@ -87,7 +86,7 @@ def check_hand_over(attempt: Attempt, shape: tuple[int, ...], dtype: str, transp
     tensor = (randn(*shape) * 100).to(getattr(torch, dtype))
     tensor = tensor.mT if transposed else tensor
 
-    def script(answer: Any, rank: int, ranks: int) -> Any:
+    def script(answer: Answer, rank: int, ranks: int) -> object:
         with sends():
             return answer(tensor if rank == 0 else None, rank)
 
@@ -99,9 +98,11 @@ def check_hand_over(attempt: Attempt, shape: tuple[int, ...], dtype: str, transp
 
 
 def check_middle(attempt: Attempt, rows: int, width: int) -> None:
-    x, weight, grad_y = randn(rows, width), randn(width, width, seed=1), randn(rows, width, seed=2)
+    x = randn(rows, width)
+    weight = randn(width, width, seed=1)
+    grad_y = randn(rows, width, seed=2)
 
-    def script(answer: Any, rank: int, ranks: int) -> Any:
+    def script(answer: Answer, rank: int, ranks: int) -> object:
         if rank == 1:
             with sends() as peers:
                 result = answer(weight.clone(), rows)
@@ -118,10 +119,11 @@ def check_middle(attempt: Attempt, rows: int, width: int) -> None:
 
     cause = "The order is: receive from rank 0, send to rank 2, receive from rank 2, send to rank 0."
     grad_x, grad_weight, y = attempt.launch(script, 3, cause)
-    leaves = x.clone().requires_grad_(), weight.clone().requires_grad_()
-    branch = torch.relu(leaves[0] @ leaves[1])
+    x_leaf = x.clone().requires_grad_()
+    weight_leaf = weight.clone().requires_grad_()
+    branch = torch.relu(x_leaf @ weight_leaf)
     expect.same(y, x + branch.detach(), "The output", {"The residual x is missing.": branch.detach()})
-    wanted_x, wanted_weight = torch.autograd.grad(leaves[0] + branch, leaves, grad_y)
+    wanted_x, wanted_weight = torch.autograd.grad(x_leaf + branch, (x_leaf, weight_leaf), grad_y)
     advice = "Check the transposes, and that ReLU passes no gradient where its input was negative."
     mistakes = {"The gradient along the residual path is missing.": wanted_x - grad_y}
     expect.same(grad_x, wanted_x, "The gradient sent to rank 0", mistakes, advice)

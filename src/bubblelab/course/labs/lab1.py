@@ -1,7 +1,6 @@
 """Lab 1: the naive pipeline."""
 
 from random import Random
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +22,7 @@ from ..checking.toy import (
     same_gradients,
 )
 from ..checking.wiretap import sends
-from ..exercise import Case, Exercise, Wrong
+from ..exercise import Answer, Case, Exercise, Wrong
 
 UNMATCHED = "Each send needs one receive, and two ranks must meet their messages in the same order."
 
@@ -31,7 +30,8 @@ UNMATCHED = "Each send needs one receive, and two ranks must meet their messages
 def check_prediction(attempt: Attempt, forward_ms: list[int], message_ms: int) -> None:
     step, busy = expect.numbers(attempt.call(), "the step's milliseconds", "the busiest rank's share")
     naive = schedule("naive", len(forward_ms), 1)
-    trace, free = simulate(naive, Costs(forward_ms, comm=message_ms)), simulate(naive, Costs(forward_ms))
+    trace = simulate(naive, Costs(forward_ms, comm=message_ms))
+    free = simulate(naive, Costs(forward_ms))
     mistakes = {
         "That leaves out the messages.": free.makespan,
         "That has messages going only one way.": (free.makespan + trace.makespan) / 2,
@@ -46,10 +46,11 @@ def check_prediction(attempt: Attempt, forward_ms: list[int], message_ms: int) -
 
 
 def check_frozen(attempt: Attempt, ranks: int, frozen: int, rows: int) -> None:
-    model, data = blocks(ranks), batch(rows)
+    model = blocks(ranks)
+    data = batch(rows)
     model[:frozen].requires_grad_(False)
 
-    def script(answer: Any, rank: int, ranks: int) -> Any:
+    def script(answer: Answer, rank: int, ranks: int) -> Tensor | None:
         with sends() as peers:
             answer(model[rank], rank, ranks, frozen, (rows, WIDTH), *own_data(rank, ranks, *data))
         if rank <= frozen and rank - 1 in peers:
@@ -57,7 +58,8 @@ def check_frozen(attempt: Attempt, ranks: int, frozen: int, rows: int) -> None:
         return gradient(model[rank])
 
     cause = "A rank must send a gradient exactly when the rank before it waits for one."
-    found, expected = attempt.launch(script, ranks, cause), one_process(model, *data)
+    found = attempt.launch(script, ranks, cause)
+    expected = one_process(model, *data)
     if any(each is not None for each in found[:frozen]):
         raise Wrong("A frozen stage has gradients. Leave its parameters' requires_grad as it is.")
     same_gradients(expected[:frozen] + found[frozen:], expected, advice="Compare with lesson 1's recipe.")
@@ -76,9 +78,10 @@ class Merge(nn.Module):
 
 def check_skip(attempt: Attempt, rows: int) -> None:
     first, middle, last = blocks(3)
-    stages, (inputs, targets) = [first, middle, Merge(last)], batch(rows)
+    stages = [first, middle, Merge(last)]
+    inputs, targets = batch(rows)
 
-    def script(answer: Any, rank: int, ranks: int) -> Any:
+    def script(answer: Answer, rank: int, ranks: int) -> Tensor | None:
         answer(stages[rank], rank, (rows, WIDTH), *own_data(rank, ranks, inputs, targets))
         return gradient(stages[rank])
 
@@ -86,7 +89,8 @@ def check_skip(attempt: Attempt, rows: int) -> None:
         loss = mse_loss(stages[2](deep, skipped), targets)
         return [gradient_of(loss, stage) for stage in stages]
 
-    found, h = attempt.launch(script, 3, UNMATCHED), first(inputs)
+    found = attempt.launch(script, 3, UNMATCHED)
+    h = first(inputs)
     mistakes = {
         "The gradient that comes back along the skip is missing.": gradients(middle(h), h.detach()),
         "The gradient that comes back through rank 1 is missing.": gradients(middle(h.detach()), h),
@@ -98,11 +102,12 @@ def check_skip(attempt: Attempt, rows: int) -> None:
 
 
 def check_clipping(attempt: Attempt, ranks: int, limit: float) -> None:
-    model, (inputs, targets) = blocks(ranks), batch(3)
+    model = blocks(ranks)
+    inputs, targets = batch(3)
     raw = one_process(model, inputs, targets)
     norms = torch.stack([each.norm() for each in raw])
 
-    def script(answer: Any, rank: int, ranks: int) -> Any:
+    def script(answer: Answer, rank: int, ranks: int) -> Tensor | None:
         mse_loss(model(inputs), targets).backward()
         answer(model[rank], limit)
         return gradient(model[rank])
@@ -121,10 +126,12 @@ def check_clipping(attempt: Attempt, ranks: int, limit: float) -> None:
 
 
 def check_training(attempt: Attempt, ranks: int, steps: int, rows: int) -> None:
-    model, batches = blocks(ranks), [batch(rows, step) for step in range(steps)]
+    model = blocks(ranks)
+    batches = [batch(rows, step) for step in range(steps)]
 
-    def script(answer: Any, rank: int, ranks: int) -> Any:
-        optimizer, seen = torch.optim.SGD(model[rank].parameters(), lr=0.1), []
+    def script(answer: Answer, rank: int, ranks: int) -> list[Tensor | None]:
+        optimizer = torch.optim.SGD(model[rank].parameters(), lr=0.1)
+        seen: list[Tensor | None] = []
         optimizer.register_step_pre_hook(lambda *_: seen.append(gradient(model[rank])))
         answer(
             model[rank], optimizer, rank, ranks, (rows, WIDTH), [own_data(rank, ranks, *b) for b in batches]

@@ -2,6 +2,8 @@
 
 import math
 import traceback
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -25,7 +27,7 @@ from ..checking.toy import (
     randn,
     same_gradients,
 )
-from ..exercise import Exercise, Wrong
+from ..exercise import Answer, Exercise, Wrong
 
 PAD = -100
 
@@ -61,11 +63,12 @@ def rows_seen(layers: nn.Module) -> list[int]:
 
 
 def check_uneven(attempt: Attempt, ranks: int, rows: int, microbatches: int) -> None:
-    model, (inputs, targets) = blocks(ranks), batch(rows)
+    model = blocks(ranks)
+    inputs, targets = batch(rows)
     split_batch = list(zip(inputs.tensor_split(microbatches), targets.tensor_split(microbatches)))
     sizes = [len(x) for x, _ in split_batch]
 
-    def script(answer: Any, rank: int, ranks: int) -> Any:
+    def script(answer: Answer, rank: int, ranks: int) -> Tensor | None:
         seen = rows_seen(model[rank])
         answer(model[rank], rank, ranks, (rows, WIDTH), microbatches, *own_data(rank, ranks, inputs, targets))
         if (forwards := [size for size in seen if size]) != sizes:
@@ -86,14 +89,16 @@ def check_uneven(attempt: Attempt, ranks: int, rows: int, microbatches: int) -> 
 
 
 def check_padded(attempt: Attempt, lengths: list[int], size: int) -> None:
-    model, inputs = blocks(2), randn(len(lengths), max(lengths), WIDTH)
+    model = blocks(2)
+    inputs = randn(len(lengths), max(lengths), WIDTH)
     targets = randn(*inputs.shape, seed=1).argmax(-1)
     targets[torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]] = PAD
 
-    def script(answer: Any) -> Any:
+    def script(answer: Answer) -> tuple[object, Tensor | None]:
         seen = rows_seen(model)
         loss = answer(model, inputs, targets, size)
-        if max(seen, default=0) > size or any(a and b for a, b in zip(seen, seen[1:])):
+        two_forwards_in_a_row = any(before > 0 and after > 0 for before, after in pairwise(seen))
+        if max(seen, default=0) > size or two_forwards_in_a_row:
             raise Wrong(
                 f"Memory has room for one micro-batch, of size {size}: run its backward before the next."
             )
@@ -105,7 +110,8 @@ def check_padded(attempt: Attempt, lengths: list[int], size: int) -> None:
     loss, found = attempt.run(script)
     if isinstance(loss, float | Tensor) and math.isnan(loss):
         raise Wrong("The loss is NaN. A micro-batch of nothing but padding has a mean of 0/0.")
-    whole, split_batch = mean(inputs, targets), zip(inputs.split(size), targets.split(size))
+    whole = mean(inputs, targets)
+    split_batch = zip(inputs.split(size), targets.split(size))
     by_rows = torch.stack([mean(x, target) * len(x) / len(inputs) for x, target in split_batch]).sum()
     mistakes = {
         "The micro-batches were weighted by rows, but the mean is over real tokens.": gradient_of(
@@ -121,7 +127,7 @@ def check_padded(attempt: Attempt, lengths: list[int], size: int) -> None:
 
 
 def check_dropout(attempt: Attempt, microbatches: int, rows: int) -> None:
-    def step(forward: Any) -> dict[str, Any]:
+    def step(forward: Answer) -> dict[str, Any]:
         first, second = blocks(2)
         layers = nn.Sequential(first, nn.Dropout(0.4), second)
         torch.manual_seed(1)  # this runs in a worker, not in the learner's kernel
@@ -136,7 +142,7 @@ def check_dropout(attempt: Attempt, microbatches: int, rows: int) -> None:
         outputs = [y.detach() for y, _ in started]
         return {"kept": kept, "y": outputs, "sent": sent, "weights": gradient(layers), "next": torch.rand(3)}
 
-    def keeping(layers: nn.Module, x: Tensor) -> Any:
+    def keeping(layers: nn.Module, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor | None]]:
         y = layers(x.requires_grad_())
 
         def backward(grad: Tensor) -> Tensor | None:

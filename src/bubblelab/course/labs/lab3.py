@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from math import ceil, isclose
 from random import Random
-from typing import Any
 
 from ...analysis.costs import Costs
 from ...analysis.simulation import simulate
@@ -11,11 +10,12 @@ from ...schedules.catalog import schedule
 from ..checking import blocking, expect, orders
 from ..checking.attempt import Attempt
 from ..checking.reward import draw_and_train
-from ..exercise import Case, Exercise, Wrong
+from ..exercise import Answer, Case, Exercise, Wrong
 
 
 def given_job(rng: Random) -> Case:
-    stages, forward = rng.randint(6, 9), rng.randrange(20, 60, 5)
+    stages = rng.randint(6, 9)
+    forward = rng.randrange(20, 60, 5)
     return {
         "stages": stages,
         "microbatches": rng.randint(2 * stages, 4 * stages),
@@ -28,7 +28,9 @@ def given_job(rng: Random) -> Case:
 
 
 def check_forecast(attempt: Attempt, **job: int) -> None:
-    stages, size, few = job["stages"], job["held_mb"], job["small_microbatches"]
+    stages = job["stages"]
+    size = job["held_mb"]
+    few = job["small_microbatches"]
     costs = Costs(job["forward_ms"], job["backward_ms"])
     full, small = (simulate(schedule("1f1b", stages, m), costs) for m in (job["microbatches"], few))
     peak = full.peak_activations[job["rank"]] * size
@@ -61,7 +63,8 @@ def check_forecast(attempt: Attempt, **job: int) -> None:
 
 
 def check_warmups(attempt: Attempt, caps: list[int]) -> None:
-    stages, microbatches = len(caps), 2 * len(caps)
+    stages = len(caps)
+    microbatches = 2 * len(caps)
     warmups = orders.counts(attempt.call(caps), stages, "warm-ups")
     try:
         made = expect.schedule(
@@ -101,7 +104,7 @@ def train_capped(attempt: Attempt) -> None:
 def check_blocking(attempt: Attempt, stages: int, microbatches: int) -> None:
     made = schedule("1f1b", stages, microbatches)
 
-    def call(answer: Any, held: dict[int, blocking.ToyStage], link: blocking.Link, rank: int) -> None:
+    def call(answer: Answer, held: dict[int, blocking.ToyStage], link: blocking.Link, rank: int) -> None:
         answer(held[rank], [(kind, m) for _, kind, m in made.rows[rank]], rank, link)
 
     deadlock = (

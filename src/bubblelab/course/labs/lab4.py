@@ -1,7 +1,5 @@
 """Lab 4: where chunks go, the order in which they run, their messages, and how many to have."""
 
-from typing import Any
-
 from ...analysis.costs import Costs
 from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
@@ -10,7 +8,7 @@ from ...schedules.catalog import schedule
 from ..checking import blocking, expect, orders
 from ..checking.attempt import Attempt
 from ..checking.reward import draw_and_train
-from ..exercise import Case, Exercise, Wrong
+from ..exercise import Answer, Case, Exercise, Wrong
 
 
 def check_placement(attempt: Attempt, layers: int, stages: int, chunks: int) -> None:
@@ -96,7 +94,7 @@ def check_ring(attempt: Attempt, stages: int, microbatches: int, chunks: int) ->
     made = schedule("interleaved", stages, microbatches, chunks)
     timeline = [(event.rank, event.action) for event in sorted(simulate(made).events, key=lambda e: e.end)]
 
-    def call(answer: Any, held: dict[int, blocking.ToyStage], link: blocking.Link, rank: int) -> None:
+    def call(answer: Answer, held: dict[int, blocking.ToyStage], link: blocking.Link, rank: int) -> None:
         answer(held, timeline, rank, stages, link)
 
     deadlock = (

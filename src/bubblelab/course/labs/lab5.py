@@ -1,10 +1,10 @@
 """Lab 5: unequal stages, unequal devices, unequal memory, unequal documents, and a tied weight."""
 
+from collections.abc import Sequence
 from fractions import Fraction
 from itertools import combinations, pairwise
 from numbers import Integral
 from random import Random
-from typing import Any
 
 import torch
 
@@ -14,20 +14,20 @@ from ...analysis.trace import Trace
 from ...schedules.catalog import schedule
 from ..checking import expect, toy
 from ..checking.attempt import Attempt
-from ..exercise import Case, Exercise, Wrong
+from ..exercise import Answer, Case, Exercise, Wrong
 
 DEEP = 20  # layers; from here on there are too many cuts to try
 
 
-def _step(order: str, loads: list[Any], microbatches: int) -> Trace:
+def _step(order: str, loads: Sequence[float | Fraction], microbatches: int) -> Trace:
     return simulate(schedule(order, len(loads), microbatches), Costs([float(load) / 3 for load in loads]))
 
 
-def _whole_numbers(values: Any, count: int, what: str) -> list[int]:
-    listed = isinstance(values, list | tuple) and len(values) == count
-    if not listed or not all(isinstance(value, Integral) for value in values):
+def _whole_numbers(values: object, count: int, what: str) -> list[int]:
+    listed = list(values) if isinstance(values, list | tuple) else []
+    if len(listed) != count or not all(isinstance(value, Integral) for value in listed):
         raise Wrong(f"Expected a list of {count} whole numbers, {what}; got {values!r:.60}.")
-    return list(values)
+    return listed
 
 
 def check_forecast(attempt: Attempt, stages: int, blocks: int, head: int, microbatches: int) -> None:
@@ -77,7 +77,8 @@ def check_speeds(attempt: Attempt, work: list[int], speeds: list[int]) -> None:
 
 def _deep_model(speeds: list[int]) -> Case:
     """Layers that can be shared out exactly, so that the best bottleneck is known without a search."""
-    rng, work = Random(0), []
+    rng = Random(0)
+    work: list[int] = []
     for speed in speeds:
         edges = [0, *sorted(rng.sample(range(1, 20 * speed), rng.randint(4, 8))), 20 * speed]
         work += [stop - start for start, stop in pairwise(edges)]
@@ -90,11 +91,11 @@ def check_room(
     answer = attempt.call(stages, microbatches, budget, weights, kept, table)
     held = simulate(schedule("1f1b", stages, microbatches)).peak_activations
     for rank, blocks in enumerate(_whole_numbers(answer, stages, "one for each rank")):
-        tables = (rank == 0) + (rank == stages - 1)
+        tables = [0, stages - 1].count(rank)  # the embedding's, and the head's
         block = weights + held[rank] * kept
         need = tables * table + blocks * block
         if need > budget:
-            forgot = tables and need - table <= budget < need - table + block
+            forgot = tables > 0 and need - table <= budget < need - table + block
             advice = (
                 "The embedding and the head each take a table's worth of room."
                 if forgot
@@ -146,7 +147,7 @@ def check_tied(attempt: Attempt, stages: int, rows: int) -> None:
     ends = {rank: toy.randn(rows, 3, seed=10 + rank) for rank in (0, stages - 1)}
     others = [[toy.randn(2, 2, seed=rank), toy.randn(rows, seed=5 + rank)] for rank in range(stages)]
 
-    def script(answer: Any, rank: int, ranks: int) -> tuple[Any, Any]:
+    def script(answer: Answer, rank: int, ranks: int) -> tuple[object, torch.Tensor | None]:
         shared = ends[rank].clone() if rank in ends else None
         return answer(others[rank], shared, rank, ranks), shared
 

@@ -1,6 +1,5 @@
 """Lab 6: splitting a backward, putting off its W, and scheduling under a memory cap."""
 
-from collections.abc import Callable
 from functools import partial
 from random import Random
 from typing import Any
@@ -17,7 +16,7 @@ from ...schedules.catalog import schedule
 from ..checking import expect, orders, toy
 from ..checking.attempt import Attempt
 from ..checking.reward import draw_and_train
-from ..exercise import Case, Exercise, Wrong
+from ..exercise import Answer, Case, Exercise, Wrong
 
 BAR = 0.97  # of the frontier's speed
 TIMES = [(2, 2, 2), (3, 4, 3), (4, 3, 3), (2, 3, 2)]  # F, I and W
@@ -26,7 +25,8 @@ SHOWN: Case = {"stages": 4, "microbatches": 12, "times": (2, 3, 3), "cap": 3}
 
 
 def given_job(rng: Random) -> Case:
-    stages, forward = rng.randint(5, 9), rng.randrange(30, 60, 5)
+    stages = rng.randint(5, 9)
+    forward = rng.randrange(30, 60, 5)
     return {
         "stages": stages,
         "microbatches": rng.randint(3 * stages, 4 * stages),
@@ -38,10 +38,20 @@ def given_job(rng: Random) -> Case:
     }
 
 
-def check_forecast(attempt: Attempt, **job: Any) -> None:
-    stages, count, size = job["stages"], job["microbatches"], job["held_mb"]
-    costs = _costs((job["f_ms"], job["i_ms"], job["w_ms"]))
-    plain, h1, h2 = (simulate(schedule(name, stages, count), costs) for name in ("1f1b", "zb_h1", "zb_h2"))
+def check_forecast(
+    attempt: Attempt,
+    stages: int,
+    microbatches: int,
+    f_ms: int,
+    i_ms: int,
+    w_ms: int,
+    held_mb: int,
+    kept: float,
+) -> None:
+    costs = _costs((f_ms, i_ms, w_ms))
+    plain, h1, h2 = (
+        simulate(schedule(name, stages, microbatches), costs) for name in ("1f1b", "zb_h1", "zb_h2")
+    )
     names = ("ZB-H1's step", "ZB-H2's longest span", "The last rank's peak")
     step, span, peak = expect.numbers(attempt.call(), *names)
 
@@ -50,21 +60,22 @@ def check_forecast(attempt: Attempt, **job: Any) -> None:
     mistakes = {"That is the work alone. With so short a W, gaps remain.": h2.busy[0]}
     expect.near(span, _span(h2), names[1], mistakes, "Twice the lag puts twice the Ws into the gaps.")
     mistakes = {
-        "That counts every activation whole. An I frees all but `kept` of one.": stages * size,
-        "That is 1F1B's last rank, which owes no W.": size,
+        "That counts every activation whole. An I frees all but `kept` of one.": stages * held_mb,
+        "That is 1F1B's last rank, which owes no W.": held_mb,
     }
-    held = max(level for _, level in h1.held(stages - 1, job["kept"]))
-    expect.near(peak, held * size, names[2], mistakes, "Walk along the last rank's row until its first W.")
+    held = max(level for _, level in h1.held(stages - 1, kept))
+    expect.near(peak, held * held_mb, names[2], mistakes, "Walk along the last rank's row until its first W.")
 
 
 def check_gated(attempt: Attempt, rows: int, width: int, hidden: int) -> None:
     shapes = [(rows, width), (width, hidden), (width, hidden), (hidden, width), (rows, width)]
     x, a, b, c, grad = (toy.randn(*shape, seed=seed) for seed, shape in enumerate(shapes))
 
-    def script(answer: Callable) -> tuple:
+    def script(answer: Answer) -> tuple:
         from torch.utils.flop_counter import FlopCounterMode  # slow to load, and only this check needs it
 
-        p, q = x @ a, x @ b
+        p = x @ a
+        q = x @ b
         with FlopCounterMode(display=False) as counter:
             halves = answer(x, a, b, c, p, q, grad)
             if not (isinstance(halves, tuple | list) and len(halves) == 2 and callable(halves[1])):
@@ -100,14 +111,14 @@ def check_late(attempt: Attempt, stages: int, microbatches: int, lag: int) -> No
     for m in range(microbatches + lag):
         actions += [(kind, n) for kind, n in (("I", m), ("W", m - lag)) if 0 <= n < microbatches]
 
-    def script(answer: Callable, rank: int, ranks: int) -> Any:
-        data = (
-            each if each is None else each.split(2) for each in toy.own_data(rank, ranks, inputs, targets)
-        )
+    def script(answer: Answer, rank: int, ranks: int) -> object:
+        own = toy.own_data(rank, ranks, inputs, targets)
+        data = [None if each is None else each.split(2) for each in own]
         return answer(weights[rank], actions, rank, ranks, *data)
 
     found = attempt.launch(script, stages, "F and I each receive once and send once; W does neither.")
-    xs, zs = [inputs], []
+    xs = [inputs]
+    zs = []
     for weight in weights:
         zs.append(xs[-1] @ weight.clone().requires_grad_())
         xs.append(zs[-1].tanh())
@@ -172,7 +183,8 @@ def _searched(stages: int, microbatches: int, times: tuple[int, int, int], cap: 
 
 
 def check_frontier(attempt: Attempt, **case: Any) -> None:
-    yours, best = _entry(attempt, **case), _span(_searched(**case))
+    yours = _entry(attempt, **case)
+    best = _span(_searched(**case))
     if (score := best / _span(yours)) < BAR:
         problem = f"The frontier's span is {best:g} and yours is {_span(yours):g}"
         raise _too_slow(f"{problem}: a score of {score:.1%}, and {BAR:.0%} passes.", yours, case["cap"])
@@ -204,6 +216,16 @@ def plot_on_frontier(attempt: Attempt) -> None:
 
 def _challenge(stages: int, cap: int, times: tuple[int, int, int]) -> Case:
     return {"stages": stages, "microbatches": 3 * stages, "times": times, "cap": cap}
+
+
+def _draw_tight_cap(rng: Random) -> Case:
+    stages = rng.randint(7, 9)
+    return _challenge(stages, cap=stages - 1, times=rng.choice(LONG_W))
+
+
+def _draw_roomy_cap(rng: Random) -> Case:
+    stages = rng.randint(4, 5)
+    return _challenge(stages, cap=stages + rng.randint(0, 4), times=rng.choice(TIMES))
 
 
 EXERCISES = [
@@ -255,7 +277,7 @@ EXERCISES = [
         4,
         check_beats,
         cases=[_challenge(6, 5, LONG_W[0]), _challenge(7, 6, LONG_W[1]), _challenge(8, 7, LONG_W[2])],
-        draw=lambda rng: _challenge(stages := rng.randint(7, 9), stages - 1, rng.choice(LONG_W)),
+        draw=_draw_tight_cap,
         may_use=["simulate"],
         hints=[
             "Cutting ZB-H1's warm-up short makes neighbours take turns. Let the times choose the order.",
@@ -270,9 +292,7 @@ EXERCISES = [
         4,
         check_frontier,
         cases=[SHOWN, _challenge(4, 4, TIMES[0]), _challenge(4, 7, TIMES[2]), _challenge(6, 8, TIMES[1])],
-        draw=lambda rng: _challenge(
-            stages := rng.randint(4, 5), stages + rng.randint(0, 4), rng.choice(TIMES)
-        ),
+        draw=_draw_roomy_cap,
         may_use=["simulate"],
         hints=[
             "No one rule need win at every cap. Build a few candidates, simulate them, and return the best.",

@@ -1,19 +1,17 @@
 """Lab 7: which version of the weights a micro-batch meets, how to keep it, and what its age costs."""
 
-from collections.abc import Callable
 from copy import deepcopy
 from random import Random
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
 from ...analysis.simulation import simulate
 from ...schedules.catalog import schedule
 from ..checking import expect, toy
 from ..checking.attempt import Attempt
-from ..exercise import Case, Exercise, Wrong
+from ..exercise import Answer, Case, Exercise, Wrong
 
 RATE = 0.3
 ROWS = 3
@@ -34,9 +32,11 @@ def given_run(rng: Random) -> Case:
 def check_forecast(attempt: Attempt, stages: int, microbatches: int, steps: int, **run: int) -> None:
     version, memory, gain = expect.numbers(attempt.call(), "the version", "the memory", "the gain")
     flushed, unflushed = (simulate(schedule("1f1b", stages, m)) for m in (microbatches, steps * microbatches))
-    rank, m, size = run["rank"], run["microbatch"], run["stage_mb"]
+    rank = run["rank"]
+    m = run["microbatch"]
+    size = run["stage_mb"]
     order = [action[1:] for action in unflushed.schedule.rows[rank]]
-    updates = sum(kind == "B" for kind, _ in order[: order.index(("F", m))])
+    updates = [kind for kind, _ in order[: order.index(("F", m))]].count("B")
     mistakes: dict[str, float] = {
         "That is what its backward finds. The forward ran earlier.": m,
         "That is rank 0's version. Later ranks are less stale.": m - stages + 1,
@@ -59,7 +59,8 @@ def first_shortfall(letters: str, every: int, delay: int) -> str | None:
     """What goes wrong with this delay, in words; None if every forward finds its version."""
     done = {"F": 0, "B": 0}
     for kind in letters:
-        wanted, newest = done["F"] // every - delay, done["B"] // every
+        wanted = done["F"] // every - delay
+        newest = done["B"] // every
         if kind == "F" and wanted > newest:
             return f"forward {done['F']} asks for version {wanted} when the newest is {newest}"
         done[kind] += 1
@@ -72,7 +73,7 @@ def check_delay(attempt: Attempt, letters: str, every: int) -> None:
         raise Wrong(f"The delay is a whole number of updates, 0 or more; got {delay:g}.")
     if shortfall := first_shortfall(letters, every, int(delay)):
         raise Wrong(f"A delay of {delay:g} is too short: {shortfall}.")
-    if delay and not first_shortfall(letters, every, int(delay) - 1):
+    if delay > 0 and not first_shortfall(letters, every, int(delay) - 1):
         raise Wrong(
             f"A delay of {delay:g} is longer than it need be: every forward finds its version with one less. "
             "What counts is the updates that a forward is ahead by, and not the micro-batches held."
@@ -80,20 +81,28 @@ def check_delay(attempt: Attempt, letters: str, every: int) -> None:
 
 
 def draw_row(rng: Random) -> Case:
-    count, letters = rng.randint(8, 16), ""
+    count = rng.randint(8, 16)
+    letters = ""
     while letters.count("B") < count:
         forwards = letters.count("F")
-        letters += rng.choice("FF" * (forwards < count) + "B" * (forwards > letters.count("B")))
+        choices = []
+        if forwards < count:
+            choices += ["F", "F"]  # twice as likely, so that micro-batches pile up
+        if forwards > letters.count("B"):
+            choices += ["B"]
+        letters += rng.choice(choices)
     return {"letters": letters, "every": rng.randint(1, 4)}
 
 
 def check_stash(attempt: Attempt, layers: int, letters: str) -> None:
-    def script(answer: Any) -> list[tuple]:
+    def script(answer: Answer) -> list[tuple]:
         module = toy.blocks(layers)
         optimizer = torch.optim.SGD(module.parameters(), lr=RATE, momentum=0.5)
-        under_way, records = [], []
+        under_way = []
+        records = []
         for position, kind in enumerate(letters):
-            tensor, now = toy.randn(ROWS, toy.WIDTH, seed=position), deepcopy(module)
+            tensor = toy.randn(ROWS, toy.WIDTH, seed=position)
+            now = deepcopy(module)
             if kind == "F":
                 result = answer(module, tensor.clone())
                 if not (isinstance(result, tuple | list) and len(result) == 2 and callable(result[1])):
@@ -115,7 +124,13 @@ def check_stash(attempt: Attempt, layers: int, letters: str) -> None:
 
 
 def judge_backward(
-    found: Any, grads: Any, after: Any, then: Any, now: Any, x: Tensor, received: Tensor
+    found: object,
+    grads: Tensor | None,
+    after: nn.Module,
+    then: nn.Module,
+    now: nn.Module,
+    x: Tensor,
+    received: Tensor,
 ) -> None:
     """`then`, `now` and `after` are the module before the forward, before the backward and after it."""
     if not all(expect.close(p, q) for p, q in zip(after.parameters(), now.parameters())):
@@ -125,7 +140,8 @@ def judge_backward(
     advice = "The update reached the weights that the forward used. Does your copy share their memory?"
     if grads is None:
         raise Wrong("The module's parameters have no .grad, so the optimizer would not move them.")
-    expected, mistaken = toy.gradient_of(old, then), toy.gradient_of(new, now)
+    expected = toy.gradient_of(old, then)
+    mistaken = toy.gradient_of(new, now)
     expect.same(grads, expected, "The parameters' gradient", {late: mistaken}, advice)
     advice = advice if isinstance(found, Tensor) else "`backward` must return the gradient of x."
     expected, mistaken = (torch.autograd.grad(loss, x)[0] for loss in (old, new))
@@ -152,7 +168,7 @@ def delayed_sgd(delays: list[int], count: int) -> list[Tensor]:
 def check_vertical(attempt: Attempt, stages: int, count: int) -> None:
     rows = schedule("1f1b", stages, count).rows
 
-    def script(answer: Callable[..., Any], rank: int, ranks: int) -> Any:
+    def script(answer: Answer, rank: int, ranks: int) -> object:
         inputs, targets = map(torch.stack, zip(*(toy.batch(ROWS, seed=m) for m in range(count))))
         data = toy.own_data(rank, ranks, inputs, targets)
         result = answer(first_weights(rank), *data, [action[1:] for action in rows[rank]], rank, ranks, RATE)

@@ -18,10 +18,11 @@ from ...analysis.planner.ranking import plan
 from ...schedules.catalog import schedule
 from ..checking import expect, toy, wiretap
 from ..checking.attempt import Attempt
-from ..exercise import Case, Exercise, Wrong
+from ..exercise import Answer, Case, Exercise, Wrong
 
 NUMBERS_A_ROW = 4  # that a rank may give to all-reduces, in the loss
-RATE, DECAY = 0.5, 0.9
+RATE = 0.5
+DECAY = 0.9
 FASTEST = 100  # GB/s
 TOGETHER = "Every rank must call the same collectives, in the same order."
 
@@ -42,7 +43,8 @@ def given_job(rng: Random) -> Case:
 def check_traffic(attempt: Attempt, tensor: int, stages: int, chunks: int, data: int, **job: int) -> None:
     found = expect.numbers(attempt.call(), "tensor traffic", "pipeline traffic", "data traffic")
     actions = len(schedule("interleaved", stages, job["microbatches"], chunks).rows[1])
-    layers, activation = job["layers"] / stages, job["activation_mb"] / 1000
+    layers = job["layers"] / stages
+    activation = job["activation_mb"] / 1000
 
     def all_reduce(size: float, members: int) -> float:
         return sum(size / members for _ in ("scatter", "gather") for _ in range(1, members))
@@ -69,7 +71,8 @@ def check_traffic(attempt: Attempt, tensor: int, stages: int, chunks: int, data:
 
 
 def check_line(attempt: Attempt, sizes: dict[str, int], axis: str) -> None:
-    shape, dim = tuple(sizes.values()), list(sizes).index(axis)
+    shape = tuple(sizes.values())
+    dim = list(sizes).index(axis)
     everyone = range(prod(shape))
     lines = attempt.run(lambda answer: [answer(dict(sizes), axis, rank) for rank in everyone])
     for rank, line in enumerate(lines):
@@ -99,11 +102,11 @@ def all_reduces() -> Iterator[list[int]]:
     sizes: list[int] = []
     post = dist.ProcessGroup.allreduce
 
-    def noted(group: Any, tensors: Any, *rest: Any, **options: Any) -> Any:
+    def noted(group: dist.ProcessGroup, tensors: list[Tensor], *rest: Any, **options: Any) -> dist.Work:
         sizes.append(sum(tensor.numel() for tensor in tensors))
         return post(group, tensors, *rest, **options)
 
-    def refuse(*args: Any, **options: Any) -> None:
+    def refuse(*args: object, **options: object) -> None:
         raise Wrong("It gathers or sends; here the ranks talk only through dist.all_reduce.")
 
     others = {*wiretap.SHORTCUTS, "all_gather_into_tensor", "send", "isend"} - {"all_reduce"}
@@ -120,7 +123,7 @@ def check_loss(attempt: Attempt, columns: list[int], rows: int, scale: int) -> N
     targets[1] = columns[0]  # the first word of rank 1, where an inclusive bound goes wrong
     parts = [part.clone() for part in logits.split(columns, dim=1)]
 
-    def script(answer: Any, rank: int, ranks: int) -> tuple[Any, int]:
+    def script(answer: Answer, rank: int, ranks: int) -> tuple[object, int]:
         with all_reduces() as sizes:
             return answer(parts[rank], targets, sum(columns[:rank])), sum(sizes)
 
@@ -154,7 +157,7 @@ def check_update(attempt: Attempt, ranks: int, shard: int, limit: float) -> None
     start, momentum = (toy.randn(ranks * shard, seed=seed) for seed in (0, 1))
     grads = toy.randn(ranks, ranks * shard, seed=2)
 
-    def script(answer: Any, rank: int, ranks: int) -> Any:
+    def script(answer: Answer, rank: int, ranks: int) -> object:
         return answer(start.clone(), grads[rank].clone(), momentum.chunk(ranks)[rank].clone(), limit)
 
     def stepped(grad: Tensor, shards: int = 1) -> tuple[Tensor, Tensor]:
@@ -165,9 +168,8 @@ def check_update(attempt: Attempt, ranks: int, shard: int, limit: float) -> None
             part.grad = its_grad / max(1, its_grad.norm().item() / limit)
             optimizer.state[part]["momentum_buffer"] = its_momentum.clone()
         optimizer.step()
-        return torch.cat(weights).detach(), torch.cat(
-            [optimizer.state[p]["momentum_buffer"] for p in weights]
-        )
+        momenta = [optimizer.state[part]["momentum_buffer"] for part in weights]
+        return torch.cat(weights).detach(), torch.cat(momenta)
 
     weights, kept = stepped(grads.mean(0))
     mistakes = {

@@ -4,7 +4,6 @@ from functools import partial
 from itertools import pairwise
 from numbers import Integral
 from random import Random
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ from ...schedules.catalog import schedule
 from ...schedules.schedule import Schedule
 from ..checking import expect, toy
 from ..checking.attempt import Attempt
-from ..exercise import Case, Exercise, Wrong
+from ..exercise import Answer, Case, Exercise, Wrong
 
 MENU = {"gpipe": 1, "1f1b": 1, "zb_h1": 1, "interleaved": 2}  # each with its v
 CHUNKS = MENU | {"zb_v": 2}
@@ -34,25 +33,34 @@ def _totals(values: list[int], cuts: list[int]) -> list[int]:
     return [sum(values[start:stop]) for start, stop in pairwise(cuts)]
 
 
-def _memory(made: Schedule, cuts: list[int], weights: list[int], kept: list[int], frees: str = "BW") -> list:
+def _memory(
+    made: Schedule, cuts: list[int], weights: list[int], kept: list[int], frees: str = "BW"
+) -> list[int]:
     """From the simulated timeline: the most activations whose lives overlap, on top of the weights."""
-    fixed, sizes, peaks = _totals(weights, cuts), _totals(kept, cuts), []
+    fixed = _totals(weights, cuts)
+    sizes = _totals(kept, cuts)
+    peaks = []
     for row in simulate(made).rows:
-        born = {event.action[::2]: event.start for event in row if event.action.kind == "F"}
-        gone = {event.action[::2]: event.end for event in row if event.action.kind in frees}
-        alive = [[key[0] for key in born if born[key] <= now < gone[key]] for now in born.values()]
+        born = {(e.action.stage, e.action.microbatch): e.start for e in row if e.action.kind == "F"}
+        gone = {(e.action.stage, e.action.microbatch): e.end for e in row if e.action.kind in frees}
+        alive = [
+            [stage for stage, m in born if born[stage, m] <= now < gone[stage, m]] for now in born.values()
+        ]
         own = sum(fixed[stage] for stage in {stage for stage, _ in born})
         peaks.append(own + max(sum(sizes[stage] for stage in stages) for stages in alive))
     return peaks
 
 
 def check_memory(attempt: Attempt, name: str, stages: int, microbatches: int, cuts: list[int]) -> None:
-    made, rng = schedule(name, stages, microbatches, CHUNKS[name]), Random(cuts[-1])
-    weights, kept = rng.choices(range(10, 30), k=cuts[-1]), rng.choices(range(1, 10), k=cuts[-1])
+    made = schedule(name, stages, microbatches, CHUNKS[name])
+    rng = Random(cuts[-1])
+    weights = rng.choices(range(10, 30), k=cuts[-1])
+    kept = rng.choices(range(1, 10), k=cuts[-1])
     found = expect.numbers(
         attempt.call(made, cuts, weights, kept), *(f"rank {rank}'s peak" for rank in range(stages))
     )
-    if found == (expected := _memory(made, cuts, weights, kept)):
+    expected = _memory(made, cuts, weights, kept)
+    if found == expected:
         return
     mistakes = {
         "The weights take memory too.": _memory(made, cuts, [0] * len(kept), kept),
@@ -72,7 +80,7 @@ def _fits(weights: list[int], kept: list[int], cap: int, made: Schedule, cuts: l
     return max(_memory(made, cuts, weights, kept)) <= cap
 
 
-def _design(answer: Any, layers: int, stages: int, microbatches: int) -> tuple[Schedule, list[int]]:
+def _design(answer: object, layers: int, stages: int, microbatches: int) -> tuple[Schedule, list[int]]:
     if not isinstance(answer, list | tuple) or len(answer) != 2 or answer[0] not in list(MENU):
         raise Wrong(f"Expected (name, cuts), with a name from {', '.join(MENU)}; got {answer!r:.60}.")
     name, cuts = answer
@@ -86,11 +94,21 @@ def _design(answer: Any, layers: int, stages: int, microbatches: int) -> tuple[S
     return schedule(name, stages, microbatches, MENU[name]), list(cuts)
 
 
-def check_design(attempt: Attempt, cap: int, transfer: float, deadline: float, **model: Any) -> None:
-    work, weights, kept, stages, microbatches = (model[key] for key in PROJECT)
+def check_design(
+    attempt: Attempt,
+    cap: int,
+    transfer: float,
+    deadline: float,
+    work: list[int],
+    weights: list[int],
+    kept: list[int],
+    stages: int,
+    microbatches: int,
+) -> None:
     answer = attempt.call(work, stages, microbatches, transfer, partial(_fits, weights, kept, cap))
     made, cuts = _design(answer, len(work), stages, microbatches)
-    trace, peaks = _timeline(made, cuts, work, transfer), _memory(made, cuts, weights, kept)
+    trace = _timeline(made, cuts, work, transfer)
+    peaks = _memory(made, cuts, weights, kept)
     if max(peaks) > cap:
         raise expect.fault(f"{answer} does not fit: its ranks need {peaks}, and the cap is {cap}.", trace)
     if trace.makespan > deadline + 1e-9:
@@ -103,9 +121,12 @@ def check_design(attempt: Attempt, cap: int, transfer: float, deadline: float, *
 
 def _draw_project(rng: Random) -> Case:
     """The cap and the deadline are those of a design picked at random, so some design meets both."""
-    layers, stages, microbatches = rng.randint(6, 8), rng.randint(2, 3), 6
+    layers = rng.randint(6, 8)
+    stages = rng.randint(2, 3)
+    microbatches = 6
     work, weights, kept = (rng.choices(range(1, 10), k=layers) for _ in range(3))
-    name, transfer = rng.choice(list(MENU)), rng.randint(0, 12)
+    name = rng.choice(list(MENU))
+    transfer = rng.randint(0, 12)
     made = schedule(name, stages, microbatches, MENU[name])
     cuts = [0, *sorted(rng.sample(range(1, layers), made.virtual_stages - 1)), layers]
     return dict(zip(PROJECT, (work, weights, kept, stages, microbatches))) | {
@@ -118,8 +139,8 @@ def _draw_project(rng: Random) -> Case:
 def check_forecast(
     attempt: Attempt, stages: int, microbatches: int, forward_ms: int, megabytes: int, gigabits: int
 ) -> None:
-    def step(**link: Any) -> float:
-        return simulate(schedule("gpipe", stages, microbatches), Costs(forward_ms, **link)).makespan
+    def step(costs: Costs) -> float:
+        return simulate(schedule("gpipe", stages, microbatches), costs).makespan
 
     transfer, fast, slow = expect.numbers(attempt.call(), "a transfer", "the step", "the slow link's step")
     time = 8 * megabytes / gigabits
@@ -129,16 +150,18 @@ def check_forecast(
     )
     for found, each, what in [(fast, time, "The step"), (slow, 4 * time, "The slow link's step")]:
         mistakes = {
-            "That is the step with a free link.": step(),
-            "Transfers queue: a link slower than a stage sets the pace.": step(comm=each),
+            "That is the step with a free link.": step(Costs(forward_ms)),
+            "Transfers queue: a link slower than a stage sets the pace.": step(Costs(forward_ms, comm=each)),
         }
         advice = "Time the forwards and then the backwards, each as a line of stages and links."
-        expect.near(found, step(message_bytes=each, bandwidth=1), what, mistakes, advice)
+        expected = step(Costs(forward_ms, message_bytes=each, bandwidth=1))
+        expect.near(found, expected, what, mistakes, advice)
 
 
 def _draw_link(rng: Random) -> Case:
     """A transfer is shorter than a forward; on the slow link it lies between a forward and a backward."""
-    forward, gigabits = rng.choice([40, 48, 56, 64]), rng.choice([8, 16, 24])
+    forward = rng.choice([40, 48, 56, 64])
+    gigabits = rng.choice([8, 16, 24])
     return {
         "stages": rng.randint(3, 6),
         "microbatches": rng.randint(8, 16),
@@ -149,14 +172,16 @@ def _draw_link(rng: Random) -> Case:
 
 
 def check_padding(attempt: Attempt, real: list[int]) -> None:
-    length, count = max(real), len(real)
+    length = max(real)
+    count = len(real)
     logits = toy.randn(count, length, toy.WIDTH)
     targets = toy.randn(count, length, toy.WIDTH, seed=1).argmax(2)
     targets[torch.arange(length) >= torch.tensor(real)[:, None]] = -100
     # Two sequences in a micro-batch, so that scaling by the number of sequences cannot pass for M.
-    logits, targets = logits.repeat_interleave(2, 0), targets.repeat_interleave(2, 0)
+    logits = logits.repeat_interleave(2, 0)
+    targets = targets.repeat_interleave(2, 0)
 
-    def as_pytorch_does(loss_fn: Any) -> tuple[Tensor, Tensor | None]:
+    def as_pytorch_does(loss_fn: Answer) -> tuple[Tensor, Tensor | None]:
         leaf = logits.clone().requires_grad_()
         loss = torch.stack([loss_fn(*pair) for pair in zip(leaf.chunk(count), targets.chunk(count))]).mean()
         loss.backward()
@@ -168,7 +193,8 @@ def check_padding(attempt: Attempt, real: list[int]) -> None:
     loss, grad = attempt.run(lambda answer: as_pytorch_does(answer(targets.clone(), count)))
     if loss.isnan():
         raise Wrong("The loss is NaN. A micro-batch that is all padding has no mean, but it has a sum.")
-    expected = mean(leaf := logits.clone().requires_grad_(), targets)
+    leaf = logits.clone().requires_grad_()
+    expected = mean(leaf, targets)
     mistakes = {
         "That is a mean of means, in which every micro-batch counts alike.": as_pytorch_does(mean)[0],
         "PyTorch divides by M afterwards, so this has been divided by M twice.": expected.detach() / count,
@@ -179,10 +205,11 @@ def check_padding(attempt: Attempt, real: list[int]) -> None:
 
 def check_accumulation(attempt: Attempt, name: str, stages: int, microbatches: int, steps: int) -> None:
     made = schedule(name, stages, microbatches, CHUNKS[name])
-    model, last = toy.blocks(made.virtual_stages), made.virtual_stages - 1
+    model = toy.blocks(made.virtual_stages)
+    last = made.virtual_stages - 1
     batches = [toy.batch(2 * microbatches, seed) for seed in range(steps)]
 
-    def script(answer: Any, rank: int, ranks: int) -> dict[int, Tensor | None]:
+    def script(answer: Answer, rank: int, ranks: int) -> dict[int, Tensor | None]:
         chunks: dict[int, nn.Module] = {k: model[k] for k in range(last + 1) if made.placement[k] == rank}
         answer(
             chunks, made, [(x if 0 in chunks else None, y if last in chunks else None) for x, y in batches]
@@ -204,7 +231,8 @@ def check_accumulation(attempt: Attempt, name: str, stages: int, microbatches: i
 
 
 def _draw_cut(rng: Random) -> Case:
-    name, stages = rng.choice(list(CHUNKS)), rng.randint(2, 4)
+    name = rng.choice(list(CHUNKS))
+    stages = rng.randint(2, 4)
     cuts = [0, *sorted(rng.sample(range(1, 12), stages * CHUNKS[name] - 1)), 12]
     return {"name": name, "stages": stages, "microbatches": rng.randint(2, 8), "cuts": cuts}
 
