@@ -4,8 +4,8 @@ import pytest
 
 import bubblelab as bl
 from bubblelab.analysis.planner.config import from_config
-from bubblelab.analysis.planner.estimate import Batch, Split, estimate
-from bubblelab.analysis.planner.model import PRESETS, gpt
+from bubblelab.analysis.planner.estimate import BatchShape, Parallelism, estimate
+from bubblelab.analysis.planner.model import PRESETS, gpt2_shaped
 from bubblelab.cli import main
 
 LLAMA = {
@@ -92,18 +92,18 @@ def test_counts_equal_those_of_the_model_that_transformers_builds(config):
 @pytest.mark.parametrize("row", MEGATRON, ids=str)
 def test_megatrons_throughput_within_a_tenth_at_one_efficiency(row):
     billions, hidden, layers, stages, gpus, batch, tflops = row
-    model = gpt("GPT", layers, hidden, hidden // 128, 51200, 2048)
-    split = Split(8, stages, gpus // (8 * stages), zero=0, recompute=True)
+    model = gpt2_shaped("GPT", layers, hidden, hidden // 128, 51200, 2048)
+    parallelism = Parallelism(8, stages, gpus // (8 * stages), zero=0, recompute=True)
     assert model.parameters == pytest.approx(billions * 1e9, rel=0.01)
-    assert estimate(model, bl.Cluster(gpus), Batch(batch, 2048), split).tflops == pytest.approx(
+    assert estimate(model, bl.Cluster(gpus), BatchShape(batch, 2048), parallelism).tflops == pytest.approx(
         tflops, rel=0.1
     )
 
 
 def test_the_first_ranks_activations_follow_korthikanti_and_the_simulator():
-    model = gpt("GPT", 96, 12288, 96, 51200, 2048)
+    model = gpt2_shaped("GPT", 96, 12288, 96, 51200, 2048)
     for chunks in (1, 3):
-        layout = estimate(model, bl.Cluster(64), Batch(64, 2048), Split(8, 8, 1, chunks))
+        layout = estimate(model, bl.Cluster(64), BatchShape(64, 2048), Parallelism(8, 8, 1, chunks))
         trace = bl.simulate(bl.schedule("interleaved", 8, 64, chunks))
         one_chunk = 34 * 2048 * 12288 / 8 * 96 / (8 * chunks)
         assert layout.activations_gb == pytest.approx(trace.peak_activations[0] * one_chunk / 1e9)

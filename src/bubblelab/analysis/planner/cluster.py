@@ -28,9 +28,9 @@ class Cluster:
         if require_count("gpus", self.gpus) > MAX_GPUS:
             raise ValueError(f"The planner takes up to {MAX_GPUS:,} GPUs; got {self.gpus:,}.")
         for name, value in vars(self).items():
-            if not isinstance(value, Real) or not (
-                0 < float(value) < math.inf or (name, value) == ("latency_us", 0)
-            ):
+            if isinstance(value, Real) and name == "latency_us" and value == 0:
+                continue
+            if not isinstance(value, Real) or not 0 < float(value) < math.inf:
                 raise ValueError(f"{name} must be a number above 0; got {value!r}.")
         if self.efficiency > 1:
             raise ValueError(f"efficiency is a share of the peak, at most 1; got {self.efficiency}.")
@@ -49,4 +49,5 @@ class Cluster:
             return sent / (1e9 * self.node_link_gb_s)
         neighbours = max(1, min(members // 2, self.node_size // stride))
         speed = min(self.node_link_gb_s, neighbours * self.network_gb_s)
-        return sent / (1e9 * speed) + (members - 1) / neighbours * self.latency_us / 1e6
+        network_hops = (members - 1) / neighbours
+        return sent / (1e9 * speed) + network_hops * self.latency_us / 1e6

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from ...arguments import require_count
-from .model import Model, gpt
+from .model import Model, gpt2_shaped
 
 FAMILIES = ("gpt2", "llama", "mistral", "qwen2")
 LONGEST_DEFAULT = 8192  # a config gives the longest context, which is far above the usual training length
@@ -16,12 +15,13 @@ CANNOT_MODEL = {
 }
 
 
-def from_config(config: Any, name: str = "config.json") -> Model:
+def from_config(config: object, name: str = "config.json") -> Model:
     if not isinstance(config, Mapping):
         raise ValueError(f"{name} must hold one JSON object, a model's config; got {config!r:.40}.")
     for what, keys in CANNOT_MODEL.items():
-        if key := next((key for key in keys if config.get(key)), None):
-            raise ValueError(f"{name} has {what} ({key}), and the planner models only dense decoders.")
+        for key in keys:
+            if config.get(key):
+                raise ValueError(f"{name} has {what} ({key}), and the planner models only dense decoders.")
     family = str(config.get("model_type") or _family_of(config.get("architectures"))).strip().lower()
     if family not in FAMILIES:
         what = "no model_type" if family == "none" else f"model_type {family!r}"
@@ -40,34 +40,27 @@ def from_config(config: Any, name: str = "config.json") -> Model:
             raise ValueError(f"{key} in {name} must be true or false; got {config[key]!r}.")
         return default if config.get(key) is None else bool(config[key])
 
-    layers, hidden = size("num_hidden_layers", "n_layer"), size("hidden_size", "n_embd")
-    heads, vocab = size("num_attention_heads", "n_head"), size("vocab_size")
+    layers = size("num_hidden_layers", "n_layer")
+    hidden = size("hidden_size", "n_embd")
+    heads = size("num_attention_heads", "n_head")
+    vocab = size("vocab_size")
     context = size("max_position_embeddings", "n_positions", default=1024 if family == "gpt2" else 4096)
     if hidden % heads and not config.get("head_dim"):
         raise ValueError(f"{name} has a hidden size of {hidden}, which {heads} heads do not divide.")
     if family == "gpt2":
-        model = gpt(name, layers, hidden, heads, vocab, context, size("n_inner", default=4 * hidden))
+        model = gpt2_shaped(name, layers, hidden, heads, vocab, context, size("n_inner", default=4 * hidden))
     else:
-        kv_heads, head_size = (
-            size("num_key_value_heads", default=heads),
-            size("head_dim", default=hidden // heads),
-        )
-        mlp, qkv = size("intermediate_size"), (heads + 2 * kv_heads) * head_size
+        kv_heads = size("num_key_value_heads", default=heads)
+        head_size = size("head_dim", default=hidden // heads)
+        mlp = size("intermediate_size")
+        qkv = (heads + 2 * kv_heads) * head_size
         biases = qkv if family == "qwen2" else 0
-        if family == "llama":
-            biases = flag("attention_bias") * (qkv + hidden) + flag("mlp_bias") * (2 * mlp + hidden)
-        model = Model(
-            name,
-            layers,
-            hidden,
-            heads,
-            kv_heads,
-            head_size,
-            mlp,
-            vocab,
-            min(context, LONGEST_DEFAULT),
-            biases=biases,
-        )
+        if family == "llama" and flag("attention_bias"):
+            biases += qkv + hidden
+        if family == "llama" and flag("mlp_bias"):
+            biases += 2 * mlp + hidden
+        sequence = min(context, LONGEST_DEFAULT)
+        model = Model(name, layers, hidden, heads, kv_heads, head_size, mlp, vocab, sequence, biases=biases)
 
     notes = []
     if config.get("sliding_window") and flag("use_sliding_window", family == "mistral"):
@@ -77,6 +70,6 @@ def from_config(config: Any, name: str = "config.json") -> Model:
     return replace(model, tied=flag("tie_word_embeddings", family == "gpt2"), notes=tuple(notes))
 
 
-def _family_of(architectures: Any) -> str | None:
+def _family_of(architectures: object) -> str | None:
     first = str(architectures[0]) if isinstance(architectures, list) and architectures else ""
     return first.removesuffix("ForCausalLM").removesuffix("LMHeadModel") or None

@@ -1,4 +1,8 @@
-"""The shape of a dense decoder, and what follows from it: parameters, work and activations."""
+"""The shape of a dense decoder, and what follows from it: parameters, work and activations.
+
+>>> PRESETS["gpt2"].parameters
+124439808
+"""
 
 from dataclasses import dataclass, replace
 
@@ -31,13 +35,30 @@ class Model:
             raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} key-value heads evenly.")
 
     @property
+    def attention_width(self) -> int:
+        """Of a token's queries, keys, values and attention output together."""
+        return 2 * (self.heads + self.kv_heads) * self.head_size
+
+    @property
+    def mlp_width(self) -> int:
+        """The inner width, once for each of the perceptron's matrices."""
+        matrices = 3 if self.gated else 2
+        return matrices * self.mlp
+
+    @property
+    def vocab_tables(self) -> int:
+        """The embedding and the head, which are one table if tied."""
+        return 1 if self.tied else 2
+
+    @property
     def layer_matrices(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        return self.hidden * (attention + (2 + self.gated) * self.mlp)
+        """The parameters in one layer's matrices."""
+        return self.hidden * (self.attention_width + self.mlp_width)
 
     @property
     def layer_parameters(self) -> int:
-        return self.layer_matrices + 2 * self.hidden + self.biases
+        norms = 2 * self.hidden
+        return self.layer_matrices + norms + self.biases
 
     @property
     def embedding_parameters(self) -> int:
@@ -45,21 +66,26 @@ class Model:
 
     @property
     def parameters(self) -> int:
-        rest = (self.positions + 1 + self.final_norm_bias) * self.hidden
-        return self.layers * self.layer_parameters + (2 - self.tied) * self.embedding_parameters + rest
+        tables = self.vocab_tables * self.embedding_parameters + self.positions * self.hidden
+        final_norm = 2 * self.hidden if self.final_norm_bias else self.hidden
+        return self.layers * self.layer_parameters + tables + final_norm
 
     def layer_flops(self, sequence: int) -> int:
         """One layer's forward for one token, with no credit for the causal mask, as Megatron-LM counts."""
-        return 2 * self.layer_matrices + 4 * sequence * self.heads * self.head_size
+        attention = 4 * sequence * self.heads * self.head_size  # queries by keys, then scores by values
+        return 2 * self.layer_matrices + attention
 
     @property
     def layer_activation_bytes(self) -> int:
         """For one token, in 16 bits, with no attention scores stored. For a GPT, Korthikanti's 34h."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        return 2 * (4 * self.hidden + attention + (2 + self.gated) * self.mlp) + 2 * self.hidden
+        inputs = 4 * self.hidden  # of the two norms, the attention and the perceptron
+        dropout_masks = 2 * self.hidden  # of one byte a number
+        return 2 * (inputs + self.attention_width + self.mlp_width) + dropout_masks
 
 
-def gpt(name: str, layers: int, hidden: int, heads: int, vocab: int, sequence: int, mlp: int = 0) -> Model:
+def gpt2_shaped(
+    name: str, layers: int, hidden: int, heads: int, vocab: int, sequence: int, mlp: int = 0
+) -> Model:
     """GPT-2's architecture: learned positions, biases everywhere, and a tied embedding."""
     mlp = mlp or 4 * hidden
     shape = Model(name, layers, hidden, heads, heads, hidden // heads, mlp, vocab, sequence)
@@ -69,12 +95,12 @@ def gpt(name: str, layers: int, hidden: int, heads: int, vocab: int, sequence: i
 
 
 PRESETS = {
-    "gpt2": gpt("GPT-2", 12, 768, 12, 50257, 1024),
-    "gpt2-xl": gpt("GPT-2 XL", 48, 1600, 25, 50257, 1024),
+    "gpt2": gpt2_shaped("GPT-2", 12, 768, 12, 50257, 1024),
+    "gpt2-xl": gpt2_shaped("GPT-2 XL", 48, 1600, 25, 50257, 1024),
     "mistral-7b": Model("Mistral 7B", 32, 4096, 32, 8, 128, 14336, 32000, 8192),
     "qwen2-7b": Model("Qwen2 7B", 28, 3584, 28, 4, 128, 18944, 152064, 4096, biases=4608),
     "llama3-8b": Model("Llama 3 8B", 32, 4096, 32, 8, 128, 14336, 128256, 8192),
     "llama3-70b": Model("Llama 3 70B", 80, 8192, 64, 8, 128, 28672, 128256, 8192),
-    "gpt3-175b": gpt("GPT-3 175B", 96, 12288, 96, 50257, 2048),
+    "gpt3-175b": gpt2_shaped("GPT-3 175B", 96, 12288, 96, 50257, 2048),
     "llama3-405b": Model("Llama 3 405B", 126, 16384, 128, 8, 128, 53248, 128256, 8192),
 }

@@ -9,7 +9,7 @@ from typing import Any
 from ...arguments import require_count
 from .cluster import Cluster
 from .config import from_config
-from .estimate import Batch, Layout, Split, chunk_layers, estimate
+from .estimate import BatchShape, Layout, Parallelism, chunk_layers, estimate
 from .model import PRESETS, Model
 from .settings import deepspeed_settings, megatron_flags
 
@@ -26,7 +26,7 @@ HEADING = (
 class Plan:
     model: Model
     cluster: Cluster
-    batch: Batch
+    batch: BatchShape
     layouts: list[Layout]  # quickest first
     reason: str = ""  # why there are none
 
@@ -49,8 +49,10 @@ class Plan:
                 f"{data} replicas cannot share {self.batch.sequences:,} sequences "
                 f"in micro-batches of {self.batch.microbatch}."
             )
-        split = Split(tensor, stages, data, require_count("chunks", chunks), zero, bool(recompute))
-        return estimate(self.model, self.cluster, self.batch, split)
+        parallelism = Parallelism(
+            tensor, stages, data, require_count("chunks", chunks), zero, bool(recompute)
+        )
+        return estimate(self.model, self.cluster, self.batch, parallelism)
 
     def megatron_flags(self, choice: int = 0) -> list[str]:
         """`layouts[choice]` as flags."""
@@ -97,16 +99,15 @@ def plan(
     length = model.sequence if sequence is None else require_count("sequence", sequence)
     microbatch = require_count("microbatch", microbatch)
     sequences = _usual_batch(cluster, length, microbatch) if batch is None else require_count("batch", batch)
-    job = Batch(sequences, length, microbatch)
+    shape = BatchShape(sequences, length, microbatch)
 
-    everything = [estimate(model, cluster, job, split) for split in _splits(model, cluster.gpus, job)]
+    everything = [estimate(model, cluster, shape, each) for each in _candidates(model, cluster.gpus, shape)]
     best: dict[tuple[int, int, bool], Layout] = {}
     for layout in sorted(everything, key=lambda each: (each.step_seconds, each.memory_gb)):
         if layout.memory_gb <= USABLE * cluster.memory_gb:
             best.setdefault((layout.tensor, layout.stages, layout.zero == 3), layout)
-    return Plan(
-        model, cluster, job, list(best.values()), "" if best else _why_none(model, cluster, job, everything)
-    )
+    reason = "" if best else _why_none(model, cluster, shape, everything)
+    return Plan(model, cluster, shape, list(best.values()), reason)
 
 
 def as_model(model: str | Mapping[str, Any] | Model) -> Model:
@@ -120,13 +121,13 @@ def as_model(model: str | Mapping[str, Any] | Model) -> Model:
 def _usual_batch(cluster: Cluster, length: int, microbatch: int) -> int:
     """About four million tokens, rounded up so that every GPU, or else every node, can be a replica."""
     wanted = max(1, USUAL_TOKENS // (length * microbatch))
-    unit = (
-        cluster.gpus if cluster.gpus <= wanted else cluster.gpus // math.gcd(cluster.gpus, cluster.node_size)
-    )
-    return microbatch * unit * math.ceil(wanted / unit)
+    replicas = cluster.gpus
+    if replicas > wanted:
+        replicas //= math.gcd(cluster.gpus, cluster.node_size)
+    return microbatch * replicas * math.ceil(wanted / replicas)
 
 
-def _splits(model: Model, gpus: int, batch: Batch) -> Iterator[Split]:
+def _candidates(model: Model, gpus: int, batch: BatchShape) -> Iterator[Parallelism]:
     """Those that Megatron-LM's rules of divisibility allow, and ZeRO-3 where there is no pipeline."""
     for tensor in _divisors(math.gcd(gpus, model.kv_heads, model.mlp)):
         for stages in _divisors(gpus // tensor):
@@ -135,10 +136,16 @@ def _splits(model: Model, gpus: int, batch: Batch) -> Iterator[Split]:
             if left_over:
                 continue
             most_chunks = MOST_CHUNKS if stages > 1 and microbatches % stages == 0 else 1
-            zeros = (0,) if data == 1 else (1, 3) if stages == 1 else (1,)
+            zeros = _zero_stages(stages, data)
             for chunks, zero, recompute in product(range(1, most_chunks + 1), zeros, (False, True)):
                 if chunk_layers(model.layers, stages * chunks):
-                    yield Split(tensor, stages, data, chunks, zero, recompute)
+                    yield Parallelism(tensor, stages, data, chunks, zero, recompute)
+
+
+def _zero_stages(stages: int, data: int) -> list[int]:
+    if data == 1:
+        return [0]  # there are no replicas to shard over
+    return [1, 3] if stages == 1 else [1]
 
 
 def _divisors(number: int) -> list[int]:
@@ -146,7 +153,7 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // d for d in small)})
 
 
-def _why_none(model: Model, cluster: Cluster, batch: Batch, everything: list[Layout]) -> str:
+def _why_none(model: Model, cluster: Cluster, batch: BatchShape, everything: list[Layout]) -> str:
     if not everything:
         return (
             f"Nothing fits: {cluster.gpus:,} GPUs do not factor into a tensor size that divides "
