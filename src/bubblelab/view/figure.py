@@ -9,13 +9,24 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_rgb
+from numpy.typing import ArrayLike
 from PIL import Image
 
 Colour = tuple[float, float, float]
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
-BLUE, ORANGE, GREEN, RED, PINK, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
-INK, MUTED, RULE, FAINT = "#1F2933", "#616E7C", "#C3CAD2", "#ECEFF2"
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+RED = "#D55E00"
+PINK = "#CC79A7"
+SKY = "#56B4E9"
+# Greys, from the darkest.
+INK = "#1F2933"
+MUTED = "#616E7C"
+RULE = "#C3CAD2"
+FAINT = "#ECEFF2"
+
 HUES = {"F": BLUE, "B": ORANGE, "I": ORANGE, "W": GREEN}
 CYCLE = (BLUE, ORANGE, GREEN, PINK, SKY, RED, INK)
 
@@ -30,7 +41,7 @@ def shade(kind: str, chunk: int = 0, chunks: int = 1) -> Colour:
     return red, green, blue
 
 
-def ink_on(fills: Any) -> np.ndarray:
+def ink_on(fills: ArrayLike) -> np.ndarray:
     """For each fill, white or dark text, whichever reads better on it."""
     is_dark = np.asarray(fills) @ (0.30, 0.59, 0.11) < 0.5
     return np.where(is_dark[..., None], (1.0, 1.0, 1.0), to_rgb(INK))

@@ -37,10 +37,10 @@ def plot_memory(*traces: Trace | Iterable[Trace]) -> Figure:
         measured = bool(trace.memory)
         ax = fig.add_subplot(rows, columns, number, sharey=first_axes.get(measured))
         first_axes.setdefault(measured, ax)
-        until = 1.01 * max(other.makespan for other in group) or 1
+        longest = max(other.makespan for other in group)
+        until = 1.01 * longest if longest > 0 else 1
         for rank in range(len(trace.rows)):
-            samples = sorted((s for s in trace.memory if s.rank == rank), key=lambda sample: sample.time)
-            steps = [(0, 0), *([(s.time, s.bytes) for s in samples] if measured else trace.held(rank))]
+            steps = _memory_steps(trace, rank)
             times, levels = zip(*steps, (trace.makespan, steps[-1][1]))
             ax.step(times, levels, where="post", color=colours[rank], linewidth=1.6, label=f"rank {rank}")
         what, how = heading(trace).rsplit(": ", 1)
@@ -54,11 +54,21 @@ def plot_memory(*traces: Trace | Iterable[Trace]) -> Figure:
     for ax in first_axes.values():
         ax.set_ylim(bottom=0)
     lines = max((ax.get_lines() for ax in fig.axes), key=len)
-    if named := lines[:: math.ceil(ranks / 8) or 1]:
+    if lines:
+        named = lines[:: math.ceil(ranks / 8)]  # the legend has room for eight
         fig.legend(
             handles=named, loc="outside lower center", ncols=8, frameon=False, fontsize=9, handlelength=1.2
         )
     return fig
+
+
+def _memory_steps(trace: Trace, rank: int) -> list[tuple[float, float]]:
+    """(time, level from then on), starting from nothing."""
+    if not trace.memory:
+        return [(0, 0), *trace.held(rank)]
+    samples = [sample for sample in trace.memory if sample.rank == rank]
+    samples.sort(key=lambda sample: sample.time)
+    return [(0, 0), *((sample.time, sample.bytes) for sample in samples)]
 
 
 def _peak(trace: Trace) -> str:
@@ -73,7 +83,8 @@ def plot_bubble(
     microbatches: Iterable[int] = range(1, 65),
 ) -> Figure:
     """The bubble against M, from the formula: a colour for each S and a dash pattern for each v."""
-    stages, chunks = _counts("stages", stages), _counts("chunks", chunks)
+    stages = _counts("stages", stages)
+    chunks = _counts("chunks", chunks)
     microbatches = _counts("microbatches", microbatches)
     alt = f"The bubble, from the formula, falling as M grows, for S in {stages} and v in {chunks}."
     fig = figure(alt, 7.5, 3.6)
@@ -95,7 +106,9 @@ def plot_bubble(
 
 
 def _counts(name: str, values: int | Iterable[int]) -> list[int]:
-    counts = [require_count(name, value) for value in (values if isinstance(values, Iterable) else [values])]
+    if not isinstance(values, Iterable):
+        values = [values]
+    counts = [require_count(name, value) for value in values]
     if not counts:
         raise ValueError(f"{name} is empty; give at least one number.")
     return counts
@@ -126,7 +139,8 @@ def plot_loss(histories: Mapping[str, Sequence[float]] | Sequence[float]) -> Fig
 
 def plot_placement(layers: int, stages: int, chunks: int = 1) -> Figure:
     """Which layers each device holds, counted from 1, and a micro-batch's way forward through them."""
-    layers, stages = require_count("layers", layers), require_count("stages", stages)
+    layers = require_count("layers", layers)
+    stages = require_count("stages", stages)
     chunks = require_count("chunks", chunks)
     if stages * chunks > layers:
         raise ValueError(f"{layers} layers cannot fill {stages * chunks} virtual stages; lower S or v.")
@@ -142,7 +156,8 @@ def plot_placement(layers: int, stages: int, chunks: int = 1) -> Figure:
     ax.set_axis_off()
     title = f"{layers} layers on {stages} devices; arrows follow a micro-batch forward"
     ax.set_title(title, fontsize=10.5, color=INK)
-    size, half = min(10, 80 / stages + 1.5), 0.34
+    size = min(10, 80 / stages + 1.5)  # of the text, in points
+    half = 0.34  # of a chunk's width
     for device in range(stages):
         card = FancyBboxPatch((device - 0.42, -0.82), 0.84, chunks + 0.27, "square,pad=0", fc=FAINT, ec=RULE)
         ax.add_patch(card)
@@ -160,9 +175,11 @@ def plot_placement(layers: int, stages: int, chunks: int = 1) -> Figure:
         chunk, device = divmod(stage, stages)
         fill = shade("F", chunk, chunks)
         add_boxes(ax, [device - half], device + half, chunk - 0.1, 0.42, facecolors=[fill], zorder=2)
-        cuts = np.linspace(device - half, device + half, (len(part) if len(part) * stages <= 160 else 1) + 1)
+        slices = len(part) if len(part) * stages <= 160 else 1  # one for each layer, if they can be seen
+        cuts = np.linspace(device - half, device + half, slices + 1)
         add_boxes(ax, cuts[:-1], cuts[1:], chunk + 0.21, 0.16, facecolors=[fill], edgecolors=FAINT, zorder=2)
-        words = span if stages > 8 else f"layer{'s' * (len(part) > 1)} {span}"
+        noun = "layers" if len(part) > 1 else "layer"
+        words = span if stages > 8 else f"{noun} {span}"
         ax.text(
             device, chunk - 0.1, words, ha="center", va="center", fontsize=size, color=tuple(ink_on(fill))
         )
@@ -170,10 +187,12 @@ def plot_placement(layers: int, stages: int, chunks: int = 1) -> Figure:
         if device < stages - 1:
             _arrow(ax, (device + half, y), (device + 1 - half, y))
         elif chunk < chunks - 1:
-            right, left, between = device + 0.5, -0.5, chunk + 0.49
+            left, right = -0.5, device + 0.5
+            between = chunk + 0.49  # this row of chunks and the next
             corners = [(right, y), (right, between), (left, between), (left, y + 1)]
             _arrow(ax, (device + half, y), *corners, (-half, y + 1))
-    first, last = -0.42 - margin / 3, stages - 0.58 + margin / 3
+    first = -0.42 - margin / 3
+    last = stages - 0.58 + margin / 3
     _arrow(ax, (first, -0.1), (-half, -0.1))
     _arrow(ax, (stages - 1 + half, chunks - 1.1), (last, chunks - 1.1))
     ax.text(first, -0.1, "input ", ha="right", va="center", color=MUTED)

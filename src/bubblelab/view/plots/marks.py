@@ -10,21 +10,27 @@ from matplotlib.collections import PathCollection, PolyCollection
 from matplotlib.path import Path
 from matplotlib.textpath import TextPath
 from matplotlib.transforms import Affine2D, IdentityTransform
+from numpy.typing import ArrayLike
 
 DIGIT_WIDTH, DIGIT_HEIGHT = 0.64, 0.73  # in matplotlib's default font, as shares of the font size
 
 
-def add_boxes(ax: Axes, left: Any, right: Any, middle: Any, height: Any, **style: Any) -> PolyCollection:
+def add_boxes(
+    ax: Axes, left: ArrayLike, right: ArrayLike, middle: ArrayLike, height: float | np.ndarray, **style: Any
+) -> PolyCollection:
     """Rectangles from `left` to `right`, centred vertically on `middle`, in data coordinates."""
-    left, right, middle = np.broadcast_arrays(left, right, middle)
-    low, high = middle - height / 2, middle + height / 2
+    left, right, centre = np.broadcast_arrays(left, right, middle)
+    low, high = centre - height / 2, centre + height / 2
+    # An array is the quick way in, though matplotlib's annotations ask for a sequence.
     corners: Any = np.array([[left, low], [left, high], [right, high], [right, low]]).transpose(2, 0, 1)
     boxes = PolyCollection(corners, **style)
     ax.add_collection(boxes, autolim=False)
     return boxes
 
 
-def add_labels(ax: Axes, texts: Sequence[str], x: Any, y: Any, size: float, colours: Any) -> PathCollection:
+def add_labels(
+    ax: Axes, texts: Sequence[str], x: ArrayLike, y: ArrayLike, size: float, colours: str | np.ndarray
+) -> PathCollection:
     """Short texts of `size` points, each centred on its (x, y) in data coordinates."""
     labels = PathCollection(
         [_outline(text) for text in texts],

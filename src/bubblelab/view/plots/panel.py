@@ -1,5 +1,6 @@
 """One timeline on one pair of axes: a row for each rank and a box for each action."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -35,9 +36,9 @@ def place(ax: Axes, left: float, top: float, width: float, height: float) -> Non
 
 def frame(ax: Axes, ranks: int, until: float) -> None:
     """Ranks from the top down, time from 0 to `until`."""
-    ax.set_xlim(0, until or 1)
+    ax.set_xlim(0, until if until > 0 else 1)
     ax.set_ylim(ranks - 0.45, -0.5)
-    named = range(0, ranks, -(-ranks // 16))
+    named = range(0, ranks, math.ceil(ranks / 16))
     ax.set_yticks(named, [f"rank {rank}" for rank in named])
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
@@ -48,23 +49,27 @@ def draw_events(ax: Axes, events: Sequence[Event]) -> None:
     if not events:
         return
     ranks, actions, starts, ends = zip(*events)
-    stages, letters, microbatches = zip(*actions)
-    rank, start, end = np.array(ranks), np.array(starts, float), np.array(ends, float)
-    kind = np.array([KINDS.index(letter) for letter in letters])
+    stages, kinds, microbatches = zip(*actions)
+    rank = np.array(ranks)
+    start = np.array(starts, float)
+    end = np.array(ends, float)
+    kind = np.array([KINDS.index(each) for each in kinds])
     chunk_of = chunk_numbers(zip(ranks, stages))
     chunks = 1 + max(chunk_of.values())
-    palette = np.array([[shade(letter, chunk, chunks) for chunk in range(chunks)] for letter in KINDS])
+    palette = np.array([[shade(each, chunk, chunks) for chunk in range(chunks)] for each in KINDS])
     fills = palette[kind, [chunk_of[pair] for pair in zip(ranks, stages)]]
 
     across, down = points_per_unit(ax)
     widths = (end - start) * across
     # A white edge parts neighbouring boxes, but would wash out thin ones.
     edges = np.where(widths > 2, np.minimum(0.8, widths / 8), 0)
-    add_boxes(
+    boxes = add_boxes(
         ax, start, end, rank, BOX_HEIGHT, facecolors=fills, edgecolors="white", linewidths=edges
-    ).set_antialiased(bool(edges.any()))
+    )
+    boxes.set_antialiased(bool(edges.any()))
 
-    room = np.minimum((widths - 1) / (DIGIT_WIDTH * len(str(max(microbatches)))), down * BOX_HEIGHT)
+    digits = len(str(max(microbatches)))
+    room = np.minimum((widths - 1) / (DIGIT_WIDTH * digits), down * BOX_HEIGHT)  # the font size that fits
     # Kinds are numbered or not as a whole, and all at one size, so that the picture stays even.
     usual = {k: float(np.median(room[kind == k])) for k in set(kind.tolist())}
     legible = {k: size for k, size in usual.items() if size >= SMALLEST_TEXT}
@@ -101,7 +106,9 @@ def key(traces: Iterable[Trace]) -> dict[str, Colour]:
     for kind in sorted(kinds, key=KINDS.index):
         names.setdefault(shade(kind), []).append(f"{KIND_NAMES[kind]} ({kind})")
     entries = {" or ".join(words): colour for colour, words in names.items()}
-    return entries | ({"paler: a later chunk": shade("F", 1, 2)} if chunks > 1 else {})
+    if chunks > 1:
+        entries["paler: a later chunk"] = shade("F", 1, 2)
+    return entries
 
 
 def add_legend(fig: Figure, entries: Mapping[str, Colour | str], *more: Patch, idle: bool = True) -> Legend:

@@ -1,7 +1,7 @@
 """Timelines of traces, and of schedules that cannot run."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -33,18 +33,25 @@ from .panel import (
 Fault = tuple[int, Action]
 
 # Margins, in inches.
-LEFT, RIGHT, TITLE, TICKS, AXIS_LABEL, LEGEND = 0.7, 0.25, 0.38, 0.26, 0.2, 0.36
+LEFT = 0.7
+RIGHT = 0.25
+TITLE = 0.38
+TICKS = 0.26
+AXIS_LABEL = 0.2
+LEGEND = 0.36
+
 FAULT_STYLE: dict[str, Any] = {"facecolor": "none", "edgecolor": "#B00020", "linewidth": 2.2}
 
 
 def plot(*traces: Trace | Iterable[Trace], faults: Iterable[Fault] = ()) -> Figure:
     """One timeline for each trace, top to bottom. `faults` are (rank, action) pairs to outline."""
-    shown, faults = as_traces(traces), set(faults)
+    shown = as_traces(traces)
+    faults = set(faults)
     groups = time_groups(shown)
     # Neighbours on one time axis need its label only once.
     labelled = [group is not below for group, below in zip(groups, [*groups[1:], None])]
     heights = [rows_height(max(1, len(trace.rows))) for trace in shown]
-    height = sum(heights) + len(shown) * (TITLE + TICKS) + sum(labelled) * AXIS_LABEL + LEGEND
+    height = sum(heights) + len(shown) * (TITLE + TICKS) + labelled.count(True) * AXIS_LABEL + LEGEND
     alt = " ".join(f"Timeline by rank of {heading(t)}; the bubble is {t.bubble:.1%}." for t in shown)
     fig = figure(alt, WIDTH, height)
     fig.set_layout_engine("none")
@@ -55,14 +62,16 @@ def plot(*traces: Trace | Iterable[Trace], faults: Iterable[Fault] = ()) -> Figu
         ax = fig.add_axes((0, 0, 1, 1), sharex=first_axes.get(id(group)))
         first_axes.setdefault(id(group), ax)
         place(ax, LEFT, top + TITLE, WIDTH - LEFT - RIGHT, rows)
-        top += TITLE + rows + TICKS + has_label * AXIS_LABEL
+        label_height = AXIS_LABEL if has_label else 0
+        top += TITLE + rows + TICKS + label_height
         frame(ax, max(1, len(trace.rows)), max(other.makespan for other in group))
         ax.set_title(f"{heading(trace)}, bubble {trace.bubble:.1%}", x=0, ha="left", fontsize=10.5, color=INK)
         if has_label:
             ax.set_xlabel(time_label(group), fontsize=9, color=MUTED, labelpad=2)
         draw_events(ax, trace.events)
-        _outline(ax, [event for event in trace.events if event[:2] in faults] if faults else [])
-    add_legend(fig, key(shown), *([Patch(label="at fault", **FAULT_STYLE)] if faults else []))
+        _outline(ax, _at_fault(trace.events, faults))
+    handles = [Patch(label="at fault", **FAULT_STYLE)] if faults else []
+    add_legend(fig, key(shown), *handles)
     return fig
 
 
@@ -76,7 +85,8 @@ def plot_fault(schedule: Schedule, error: ScheduleError) -> Figure:
 
     message = textwrap.wrap(str(error), 125, max_lines=4, placeholder=" ...")
     ranks = max(1, schedule.stages)
-    top, rows = TITLE + 0.18 * len(message) + 0.06, 1.25 * rows_height(ranks)
+    top = TITLE + 0.18 * len(message) + 0.06
+    rows = 1.25 * rows_height(ranks)
     alt = f"Timeline by rank of a schedule that cannot run, with its faults outlined. {error}"
     fig = figure(alt, WIDTH, top + rows + TICKS + AXIS_LABEL + LEGEND)
     fig.set_layout_engine("none")
@@ -102,14 +112,16 @@ def plot_fault(schedule: Schedule, error: ScheduleError) -> Figure:
     draw_events(ax, ran.events)
     _draw_named(ax, stuck, FAINT)
     _draw_named(ax, missing, "white")
-    _outline(ax, [event for event in [*ran.events, *stuck] if event[:2] in error.faults])
+    _outline(ax, _at_fault([*ran.events, *stuck], error.faults))
     _outline(ax, missing, linestyle=":")
-    handles = {
-        Patch(label="never starts", facecolor=FAINT): stuck,
-        Patch(label="at fault", **FAULT_STYLE): len(error.faults) > len(missing),
-        Patch(label="missing", linestyle=":", **FAULT_STYLE): missing,
-    }
-    add_legend(fig, key([ran]), *(handle for handle, present in handles.items() if present))
+    handles = []
+    if stuck:
+        handles.append(Patch(label="never starts", facecolor=FAINT))
+    if len(error.faults) > len(missing):
+        handles.append(Patch(label="at fault", **FAULT_STYLE))
+    if missing:
+        handles.append(Patch(label="missing", linestyle=":", **FAULT_STYLE))
+    add_legend(fig, key([ran]), *handles)
     return fig
 
 
@@ -153,7 +165,8 @@ def _left_over(schedule: Schedule, ran: Trace, faults: Sequence[Fault]) -> tuple
         absent = [action for at, action in faults if at == rank and action not in row]
         time = done[-1].end if done else 0
         for action in [*row[len(done) :], *absent]:
-            (missing if action in absent else stuck).append(Event(rank, action, time, time + 2))
+            boxes = missing if action in absent else stuck
+            boxes.append(Event(rank, action, time, time + 2))
             time += 2
     return stuck, missing
 
@@ -169,6 +182,10 @@ def _draw_named(ax: Axes, events: Sequence[Event], fill: str) -> None:
     room = ((ends[0] - starts[0]) * across - 3) / (DIGIT_WIDTH * max(map(len, names)))
     if (size := min(LARGEST_TEXT, room, down * BOX_HEIGHT)) >= SMALLEST_TEXT:
         add_labels(ax, names, [(event.start + event.end) / 2 for event in events], ranks, size, MUTED)
+
+
+def _at_fault(events: Iterable[Event], faults: Container[Fault]) -> list[Event]:
+    return [event for event in events if (event.rank, event.action) in faults]
 
 
 def _outline(ax: Axes, events: Sequence[Event], linestyle: str = "-") -> None:
