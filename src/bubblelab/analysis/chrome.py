@@ -1,7 +1,6 @@
 """A trace in Chrome's trace event format, which Perfetto opens."""
 
 import json
-from typing import Any
 
 from .trace import Trace
 
@@ -14,9 +13,9 @@ def to_chrome_json(trace: Trace) -> str:
 
     The format counts in microseconds. One unit of simulated time is shown as a second.
     """
-    events: list[dict[str, Any]] = []
+    events: list[dict[str, object]] = []
 
-    def add(phase: str, name: str, rank: int, time: float, **more: Any) -> None:
+    def add(phase: str, name: str, rank: int, time: float, **more: object) -> None:
         events.append(
             {"ph": phase, "name": name, "pid": rank + 1, "tid": rank + 1, "ts": _micro(time), **more}
         )

@@ -1,10 +1,13 @@
-"""How long actions and transfers take."""
+"""How long actions and transfers take.
+
+>>> Costs(forward=[1, 2], weight=0.5).durations(2)
+{'F': [1, 2], 'B': [2, 4], 'I': [1.5, 3.5], 'W': [0.5, 0.5]}
+"""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
 
 PerStage = float | Sequence[float]
 
@@ -41,12 +44,20 @@ class Costs:
         _amount("message_bytes", self.message_bytes)
         if self.bandwidth not in (None, math.inf) and _amount("bandwidth", self.bandwidth) == 0:
             raise ValueError("bandwidth must be above 0; leave it out for a link with no limit.")
-        self.durations(self.listed_stages)
+        self.durations(self.listed_stages)  # refuses lists of unequal length, and a W longer than its B
 
     @property
     def listed_stages(self) -> int:
         """How many virtual stages have costs of their own; 1 where one number serves them all."""
-        return next((len(c) for c in (self.forward, self.backward, self.weight) if isinstance(c, tuple)), 1)
+        for cost in (self.forward, self.backward, self.weight):
+            if isinstance(cost, tuple):
+                return len(cost)
+        return 1
+
+    @property
+    def wire_time(self) -> float:
+        """How long one transfer occupies its link."""
+        return self.message_bytes / self.bandwidth if self.bandwidth else 0
 
     def durations(self, virtual_stages: int) -> dict[str, list[float]]:
         """`durations(n)[kind][stage]` is the time of that action."""
@@ -81,17 +92,20 @@ class Costs:
     def per_chunk(self, chunks: int) -> "Costs":
         """Read these as a whole rank's costs and give one chunk's, so the model stays the same size."""
 
-        def divide(cost: Any) -> Any:
-            if isinstance(cost, tuple):
+        def divide(cost: PerStage) -> PerStage:
+            if isinstance(cost, Sequence):
                 return tuple(each / chunks for each in cost) * chunks
-            return None if cost is None else cost / chunks
+            return cost / chunks
 
         return replace(
-            self, forward=divide(self.forward), backward=divide(self.backward), weight=divide(self.weight)
+            self,
+            forward=divide(self.forward),
+            backward=None if self.backward is None else divide(self.backward),
+            weight=None if self.weight is None else divide(self.weight),
         )
 
 
-def _amount(name: str, value: Any) -> Any:
+def _amount(name: str, value: object) -> Real:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be a finite number, 0 or more; got {value!r}.")
     return value

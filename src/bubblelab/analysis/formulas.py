@@ -4,7 +4,11 @@ from fractions import Fraction
 
 
 def bubble_formula(name: str, stages: int, microbatches: int, chunks: int = 1) -> Fraction | None:
-    """Idle over total time for the named schedule, or None where the course derives no formula."""
+    """Idle over total time for the named schedule, or None where the course derives no formula.
+
+    >>> bubble_formula("1f1b", stages=4, microbatches=8)
+    Fraction(3, 11)
+    """
     if name == "naive":
         return 1 - Fraction(1, stages)
     if name not in ("gpipe", "1f1b", "interleaved", "looped_bfs"):

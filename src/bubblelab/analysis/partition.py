@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from fractions import Fraction
 from itertools import accumulate
 from numbers import Rational
-from typing import Any
 
 from ..arguments import require_count
 
@@ -15,6 +14,9 @@ def partition(weights: Iterable[float], parts: int) -> list[int]:
     """Boundaries, from 0 to the number of layers, of `parts` non-empty runs with the least bottleneck.
 
     Among the cuts that reach it, each is placed as near to an even share as it can be.
+
+    >>> partition([4, 1, 1, 1, 1, 4], parts=3)
+    [0, 1, 5, 6]
     """
     parts = require_count("parts", parts)
     sums = list(accumulate(_whole_numbers(weights), initial=0))
@@ -32,24 +34,29 @@ def partition(weights: Iterable[float], parts: int) -> list[int]:
     low, high = 0, sums[-1]
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if earliest_cuts(middle)[0] == 0 else (middle + 1, high)
+        if earliest_cuts(middle)[0] == 0:
+            high = middle
+        else:
+            low = middle + 1
+    bottleneck = high
 
-    cuts, earliest = [0], earliest_cuts(high)
+    earliest = earliest_cuts(bottleneck)
+    cuts = [0]
     for left in range(parts, 1, -1):
         start = cuts[-1]
         first = max(start + 1, earliest[len(cuts)])
-        last = min(layers - left + 1, bisect_right(sums, sums[start] + high) - 1)
-        misses = [
-            abs(left * (sums[cut] - sums[start]) - (sums[-1] - sums[start])) for cut in range(first, last + 1)
-        ]
+        last = min(layers - left + 1, bisect_right(sums, sums[start] + bottleneck) - 1)
+        remaining = sums[-1] - sums[start]
+        misses = [abs(left * (sums[cut] - sums[start]) - remaining) for cut in range(first, last + 1)]
         cuts.append(first + misses.index(min(misses)))
     return [*cuts, layers]
 
 
-def _whole_numbers(weights: Any) -> list[int]:
+def _whole_numbers(weights: Iterable[float]) -> list[int]:
     """The weights in exact proportion, so that rounding cannot change which cut is best."""
     try:
         given = list(weights.tolist() if hasattr(weights, "tolist") else weights)
+        # Adding 0 refuses a string, which float() alone would read as a number.
         exact = [Fraction(w) if isinstance(w, Rational) else Fraction(float(w + 0)) for w in given]
     except (TypeError, ValueError, OverflowError):
         raise ValueError(

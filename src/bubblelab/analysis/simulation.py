@@ -1,4 +1,11 @@
-"""Time a schedule: every action starts as soon as its rank is free and its input has arrived."""
+"""Time a schedule: every action starts as soon as its rank is free and its input has arrived.
+
+>>> trace = simulate(Schedule([["0F0", "0B0"], ["1F0", "1B0"]]))
+>>> [(str(event.action), event.start, event.end) for event in trace.events]
+[('0F0', 0, 1.0), ('1F0', 1.0, 2.0), ('1B0', 2.0, 4.0), ('0B0', 4.0, 6.0)]
+>>> trace.bubble
+0.5
+"""
 
 import gc
 from collections.abc import Iterator
@@ -22,9 +29,11 @@ def simulate(schedule: Schedule, costs: Costs | None = None) -> Trace:
 
 def time_order(schedule: Schedule, order: list[tuple[int, Action]], costs: Costs) -> Trace:
     """Time the actions of `order`, where each follows all that it waits for. Events keep that order."""
-    last_stage, placement = schedule.virtual_stages - 1, schedule.placement
-    durations, scales = costs.durations(last_stage + 1), costs.scales(schedule.microbatches)
-    wire_time = costs.message_bytes / costs.bandwidth if costs.bandwidth else 0
+    last_stage = schedule.virtual_stages - 1
+    placement = schedule.placement
+    durations = costs.durations(schedule.virtual_stages)
+    scales = costs.scales(schedule.microbatches)
+    wire_time = costs.wire_time
     rank_free: list[float] = [0] * schedule.stages
     link_free: dict[tuple[int, int], float] = {}
     arrival: dict[Parcel | None, float] = {}

@@ -1,4 +1,8 @@
-"""One piece of work on one rank, and the error for a schedule that cannot run."""
+"""One piece of work on one rank, and the error for a schedule that cannot run.
+
+>>> print(Action(stage=2, kind="F", microbatch=5))
+2F5
+"""
 
 from typing import NamedTuple
 

@@ -11,27 +11,27 @@ from .schedule import Schedule
 
 
 @dataclass(frozen=True)
-class Entry:
+class NamedSchedule:
     title: str  # as the prose and the plots write it
     generate: Callable[[int, int, int, int], generators.Row]
     usual_chunks: int | None = None  # the v it is known by; None where v is the point of it
-    split: bool = False  # its backwards are split, and it exists for its usual v alone
+    splits_backward: bool = False  # into I and W; such a schedule exists for its usual v alone
 
 
 CATALOG = {
-    "naive": Entry("Naive", generators.naive, usual_chunks=1),
-    "gpipe": Entry("GPipe", generators.gpipe, usual_chunks=1),
-    "1f1b": Entry("1F1B", generators.one_f_one_b, usual_chunks=1),
-    "interleaved": Entry("Interleaved", generators.interleaved),
-    "looped_bfs": Entry("Looped BFS", generators.looped_bfs),
-    "zb_h1": Entry("ZB-H1", zero_bubble.zb_h1, usual_chunks=1, split=True),
-    "zb_h2": Entry("ZB-H2", zero_bubble.zb_h2, usual_chunks=1, split=True),
-    "zb_v": Entry("ZB-V", zero_bubble.zb_v, usual_chunks=2, split=True),
-    "dualpipe_v": Entry("DualPipeV", zero_bubble.dualpipe_v, usual_chunks=2, split=True),
+    "naive": NamedSchedule("Naive", generators.naive, usual_chunks=1),
+    "gpipe": NamedSchedule("GPipe", generators.gpipe, usual_chunks=1),
+    "1f1b": NamedSchedule("1F1B", generators.one_f_one_b, usual_chunks=1),
+    "interleaved": NamedSchedule("Interleaved", generators.interleaved),
+    "looped_bfs": NamedSchedule("Looped BFS", generators.looped_bfs),
+    "zb_h1": NamedSchedule("ZB-H1", zero_bubble.zb_h1, usual_chunks=1, splits_backward=True),
+    "zb_h2": NamedSchedule("ZB-H2", zero_bubble.zb_h2, usual_chunks=1, splits_backward=True),
+    "zb_v": NamedSchedule("ZB-V", zero_bubble.zb_v, usual_chunks=2, splits_backward=True),
+    "dualpipe_v": NamedSchedule("DualPipeV", zero_bubble.dualpipe_v, usual_chunks=2, splits_backward=True),
 }
 
 
-def lookup(name: str) -> Entry:
+def lookup(name: str) -> NamedSchedule:
     if not isinstance(name, str) or name not in CATALOG:
         raise ScheduleError(f"There is no schedule called {name!r}; choose from {', '.join(CATALOG)}.")
     return CATALOG[name]
@@ -43,13 +43,14 @@ def title(name: str) -> str:
 
 def schedule(name: str, stages: int, microbatches: int, chunks: int = 1) -> Schedule:
     """The named schedule for S `stages`, M `microbatches` and v `chunks` a rank."""
-    entry = lookup(name)
+    named = lookup(name)
     stages = require_count("stages", stages)
     microbatches = require_count("microbatches", microbatches)
     chunks = require_count("chunks", chunks)
-    if entry.split and entry.usual_chunks:
-        if chunks not in (1, entry.usual_chunks):
-            raise ScheduleError(f"{entry.title} always has v={entry.usual_chunks}; got chunks={chunks}.")
-        chunks = entry.usual_chunks
-    require_size((3 if entry.split else 2) * stages * microbatches * chunks)
-    return Schedule((entry.generate(rank, stages, microbatches, chunks) for rank in range(stages)), name)
+    if named.splits_backward and named.usual_chunks:
+        if chunks not in (1, named.usual_chunks):
+            raise ScheduleError(f"{named.title} always has v={named.usual_chunks}; got chunks={chunks}.")
+        chunks = named.usual_chunks
+    kinds = "FIW" if named.splits_backward else "FB"
+    require_size(len(kinds) * stages * microbatches * chunks)
+    return Schedule((named.generate(rank, stages, microbatches, chunks) for rank in range(stages)), name)

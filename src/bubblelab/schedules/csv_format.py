@@ -1,4 +1,8 @@
-"""PyTorch's compute-only CSV: one row a rank, one action a cell, such as `0F0` or `5I3`."""
+"""PyTorch's compute-only CSV: one row a rank, one action a cell, such as `0F0` or `5I3`.
+
+>>> parse_rows("0F0,0SEND_F0,0B0")
+[[Action(stage=0, kind='F', microbatch=0), Action(stage=0, kind='B', microbatch=0)]]
+"""
 
 import re
 from collections.abc import Iterable
@@ -25,7 +29,8 @@ def parse_action(cell: str) -> Action:
 
 def parse_rows(text: str) -> list[list[Action]]:
     """Read the rows, however a spreadsheet separated, quoted or padded the cells."""
-    rows, actions = [], 0
+    rows = []
+    actions = 0
     for number, line in enumerate(text.lstrip("\ufeff").upper().splitlines(), start=1):
         if line.lstrip(' "').startswith(("#", "SEP=")):
             continue

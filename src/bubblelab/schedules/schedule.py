@@ -1,10 +1,16 @@
-"""A schedule is data: for each rank, an ordered list of actions."""
+"""A schedule is data: for each rank, an ordered list of actions.
+
+>>> schedule = Schedule([["0F0", "0F1", "0B0", "0B1"], ["1F0", "1B0", "1F1", "1B1"]])
+>>> schedule
+<Schedule custom: S=2, M=2, v=1>
+>>> schedule.rows[1][2]
+Action(stage=1, kind='F', microbatch=1)
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
-from typing import cast
 
 from .actions import KINDS, Action, ScheduleError
 from .csv_format import format_rows, parse_action, parse_rows
@@ -74,6 +80,7 @@ def _as_action(rank: int, cell: Cell) -> Action:
     if isinstance(cell, (tuple, list)) and len(cell) == 3:
         stage, kind, m = cell
         if kind in KINDS and isinstance(stage, WHOLE) and isinstance(m, WHOLE) and stage >= 0 and m >= 0:
-            as_wanted = type(cell) is Action and type(stage) is type(m) is int
-            return cast(Action, cell) if as_wanted else Action(int(stage), kind, int(m))
+            if type(cell) is Action and type(stage) is int and type(m) is int:
+                return cell
+            return Action(int(stage), kind, int(m))
     raise ScheduleError(f"Rank {rank} has {cell!r:.60}, which is not an action such as '0F3' or (0, 'F', 3).")

@@ -74,9 +74,13 @@ def _check_row(rank: int, row: tuple[Action, ...], microbatches: int) -> None:
         seen.add(action)
     for stage in sorted({action.stage for action in row}):
         for m in range(microbatches):
-            if (stage, "B", m) not in seen and (stage, "W", m) not in seen:
-                kind = "W" if (stage, "I", m) in seen else "B" if (stage, "F", m) in seen else "F"
-                raise fault(Action(stage, kind, m), "is missing")
+            if (stage, "B", m) in seen or (stage, "W", m) in seen:
+                continue
+            if (stage, "I", m) in seen:
+                raise fault(Action(stage, "W", m), "is missing")
+            if (stage, "F", m) in seen:
+                raise fault(Action(stage, "B", m), "is missing")
+            raise fault(Action(stage, "F", m), "is missing")
 
 
 def _deadlock(schedule: Schedule, order: list[tuple[int, Action]]) -> ScheduleError:

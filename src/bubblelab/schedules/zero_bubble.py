@@ -13,24 +13,48 @@ Moves = list[tuple[int, str]]
 
 
 def zb_h1(rank: int, stages: int, microbatches: int, chunks: int) -> Row:
-    """1F1B's memory: rank r runs r micro-batches behind with its W."""
+    """1F1B's memory: rank r runs r micro-batches behind with its W.
+
+    >>> for rank in range(2):
+    ...     print(*zb_h1(rank, stages=2, microbatches=4, chunks=1))
+    0F0 0F1 0I0 0W0 0F2 0I1 0W1 0F3 0I2 0W2 0I3 0W3
+    1F0 1I0 1F1 1I1 1W0 1F2 1I2 1W1 1F3 1I3 1W2 1W3
+    """
     return handcrafted(rank, microbatches, warmup=stages - 1 - rank, lag=rank)
 
 
 def zb_h2(rank: int, stages: int, microbatches: int, chunks: int) -> Row:
-    """Twice the warm-up and twice the lag, which fills every rank's own span."""
+    """Twice the warm-up and twice the lag, which fills every rank's own span.
+
+    >>> for rank in range(2):
+    ...     print(*zb_h2(rank, stages=2, microbatches=4, chunks=1))
+    0F0 0F1 0F2 0I0 0W0 0F3 0I1 0W1 0I2 0W2 0I3 0W3
+    1F0 1I0 1F1 1I1 1F2 1I2 1W0 1F3 1I3 1W1 1W2 1W3
+    """
     return handcrafted(rank, microbatches, warmup=2 * (stages - 1 - rank), lag=2 * rank)
 
 
 def handcrafted(rank: int, microbatches: int, warmup: int, lag: int) -> Row:
-    f, i, w = (rank, "F"), (rank, "I"), (rank, "W")
+    """1F1B with split backwards, in which each W runs `lag` micro-batches after its I.
+
+    >>> print(*handcrafted(rank=0, microbatches=3, warmup=1, lag=1))
+    0F0 0F1 0I0 0F2 0I1 0W0 0I2 0W1 0W2
+    """
+    f, i, w = _moves(rank, "FIW")
     return numbered([f] * warmup + [f, i] * lag + [f, i, w] * microbatches, microbatches)
 
 
 def zb_v(rank: int, stages: int, microbatches: int, chunks: int) -> Row:
-    """The model goes down the ranks and back up, so rank 0 holds both its first and its last chunk."""
-    (f_down, i_down, w_down), (f_up, i_up, w_up) = _moves_in_a_v(rank, stages, "FIW")
-    below = stages - rank
+    """The model goes down the ranks and back up, so rank 0 holds both its first and its last chunk.
+
+    >>> for rank in range(2):
+    ...     print(*zb_v(rank, stages=2, microbatches=4, chunks=2))
+    0F0 0F1 0F2 3F0 3I0 3W0 3F1 3I1 3W1 0F3 0I0 0W0 3F2 3I2 3W2 0I1 0W1 3F3 3I3 3W3 0I2 0W2 0I3 0W3
+    1F0 2F0 1F1 2F1 2I0 2W0 1F2 1I0 1W0 2F2 2I1 2W1 1F3 1I1 1W1 2F3 2I2 2W2 1I2 2I3 1I3 1W2 2W3 1W3
+    """
+    f_down, i_down, w_down = _moves(rank, "FIW")
+    f_up, i_up, w_up = _moves(2 * stages - 1 - rank, "FIW")
+    below = stages - rank  # ranks from this one to the turn of the V
     warmup = [f_down] * (2 * below - 1) + [f_up, f_down] * rank + [f_up, i_up, w_up] * below
     steady = [f_down, i_down, w_down, f_up, i_up, w_up] * max(microbatches - stages, stages - 1)
     drain = [i_down, i_up] * rank + [i_down, w_down] * below + [w_up] * rank + [w_down] * rank
@@ -41,9 +65,16 @@ def dualpipe_v(rank: int, stages: int, microbatches: int, chunks: int) -> Row:
     """A V whose steady state pairs one chunk's forward with the other's whole backward.
 
     DualPipeV overlaps the two of a pair on one GPU; here they run in turn.
+
+    >>> for rank in range(2):
+    ...     print(*dualpipe_v(rank, stages=2, microbatches=4, chunks=2))
+    0F0 0F1 0F2 3F0 3I0 3W0 3F1 0F3 3B1 3F2 0B0 3B2 3F3 0B1 3B3 0I2 0W2 0I3 0W3
+    1F0 2F0 1F1 2F1 1F2 2B0 2F2 1B0 1F3 2B1 2F3 1B1 2B2 1B2 2I3 1I3 2W3 1W3
     """
-    (f_down, b_down, i_down, _), (f_up, b_up, i_up, w_up) = _moves_in_a_v(rank, stages, "FBIW")
-    later, so_far = stages - 1 - rank, rank + 1
+    f_down, b_down, i_down = _moves(rank, "FBI")
+    f_up, b_up, i_up, w_up = _moves(2 * stages - 1 - rank, "FBIW")
+    later = stages - 1 - rank  # ranks after this one
+    so_far = rank + 1  # ranks up to this one, itself included
     warmup = [f_down] * (2 * later) + [f_down, f_up] * so_far + [i_up, w_up, f_up] * later
     steady = [f_down, b_up, f_up, b_down] * (max(microbatches - 2 * stages, 0) + so_far)
     drain = [b_up, f_up, b_down] * later + ([b_up, b_down] * so_far)[:so_far]
@@ -58,16 +89,23 @@ def numbered(moves: Moves, microbatches: int) -> Row:
     """Each stage takes the micro-batches in order, and a W finishes its oldest I.
 
     Moves beyond the last micro-batch are dropped, so a pattern written for a long step serves a short one.
+
+    >>> print(*numbered([(0, kind) for kind in "FFIFIWIWW"], microbatches=2))
+    0F0 0F1 0I0 0I1 0W0 0W1
     """
-    begun: Counter[tuple[int, bool]] = Counter()
+    forwards: Counter[int] = Counter()  # begun so far, by stage
+    backwards: Counter[int] = Counter()
     unfinished: dict[int, deque[int]] = defaultdict(deque)
     row = []
     for stage, kind in moves:
-        if kind == "W":
+        if kind == "F":
+            m = forwards[stage]
+            forwards[stage] += 1
+        elif kind == "W":
             m = unfinished[stage].popleft()
         else:
-            m = begun[stage, kind == "F"]
-            begun[stage, kind == "F"] += 1
+            m = backwards[stage]
+            backwards[stage] += 1
         if kind == "I":
             unfinished[stage].append(m)
         if m < microbatches:
@@ -75,5 +113,5 @@ def numbered(moves: Moves, microbatches: int) -> Row:
     return row
 
 
-def _moves_in_a_v(rank: int, stages: int, kinds: str) -> list[Moves]:
-    return [[(stage, kind) for kind in kinds] for stage in (rank, 2 * stages - 1 - rank)]
+def _moves(stage: int, kinds: str) -> Moves:
+    return [(stage, kind) for kind in kinds]

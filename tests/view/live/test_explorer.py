@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import bubblelab as bl
-from bubblelab.schedules.catalog import CATALOG, Entry
+from bubblelab.schedules.catalog import CATALOG, NamedSchedule
 from bubblelab.view.figure import Figure
 from bubblelab.view.live.explorer import PANELS, Explorer
 from bubblelab.view.live.setting import RANGES, Setting
@@ -102,7 +102,7 @@ def test_a_refusal_is_a_sentence_and_the_next_move_recovers(monkeypatch):
             raise bl.ScheduleError("Fussy refuses M < 2S.")
         return CATALOG["interleaved"].generate(rank, stages, microbatches, chunks)
 
-    monkeypatch.setitem(CATALOG, "fussy", Entry("Fussy", fussy, usual_chunks=2))
+    monkeypatch.setitem(CATALOG, "fussy", NamedSchedule("Fussy", fussy, usual_chunks=2))
     explorer = bl.explore("fussy", microbatches=7)
     assert "Fussy refuses M &lt; 2S." in explorer.message.value
     assert (explorer.image.layout.display, explorer.button.disabled) == ("none", True)

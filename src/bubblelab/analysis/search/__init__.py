@@ -4,15 +4,17 @@ from itertools import islice, product
 from math import inf
 
 from ...schedules.schedule import Schedule
-from ...schedules.zero_bubble import numbered, zb_h1, zb_h2
+from ...schedules.zero_bubble import zb_h1, zb_h2
 from ..costs import Costs
 from .dispatch import dispatch
 from .greedy import Builder, Habits
-from .polish import allowed, polish
-from .problem import ROUNDING, Problem, Words
+from .polish import polish
+from .problem import ROUNDING, Patterns, Problem
 
 # Effort is counted in actions, not seconds, so that every machine finds the same schedule.
-BUILD_EFFORT, POLISH_EFFORT, MOST_MOVES = 400_000, 600_000, 4000
+BUILD_EFFORT = 400_000
+POLISH_EFFORT = 600_000
+MOST_MOVES = 4000
 # Allowance, patience and tolerance (see Habits). The first and last are shares of the best idle time so far.
 TRIALS = [
     *product((0,), (0, 1), (0, inf)),  # the paper's own variants come first, so that they are always tried
@@ -33,8 +35,7 @@ def search(
     good_enough = problem.least_span() * (1 + ROUNDING)
     best = _best_built(problem, max(8, BUILD_EFFORT // actions), good_enough)
     best = polish(problem, best, min(MOST_MOVES, POLISH_EFFORT // actions), good_enough)
-    rows = (numbered([(rank, kind) for kind in word], microbatches) for rank, word in enumerate(best))
-    return Schedule(rows, "Searched")
+    return problem.as_schedule(best)
 
 
 def bubble_bound(
@@ -46,23 +47,25 @@ def bubble_bound(
     return max(0.0, 1 - sum(problem.busy()) / (problem.stages * span)) if span else 0.0
 
 
-def _best_built(problem: Problem, builds: int, good_enough: float) -> Words:
-    found: list[tuple[float, Words]] = []
+def _best_built(problem: Problem, builds: int, good_enough: float) -> Patterns:
+    found: list[tuple[float, Patterns]] = []
 
-    def consider(words: Words) -> None:
-        if spans := problem.spans(words):
-            found.append((max(spans), words))
+    def consider(patterns: Patterns) -> None:
+        if spans := problem.spans(patterns):
+            found.append((max(spans), patterns))
 
     for handcrafted in (zb_h1, zb_h2):
         rows = [handcrafted(rank, problem.stages, problem.microbatches, 1) for rank in range(problem.stages)]
-        words = ["".join(action.kind for action in row) for row in rows]
-        if all(allowed(problem, word) for word in words):
-            consider(words)
-    for favourites in ("IFW", "FIW", "IWF") if problem.cap < problem.stages else ():
-        consider(dispatch(problem, favourites))
-    for (share, patience, tolerance), skip in islice(product(TRIALS, (True, False)), builds):
+        patterns = ["".join(action.kind for action in row) for row in rows]
+        if all(problem.allows(pattern) for pattern in patterns):
+            consider(patterns)
+    if problem.cap < problem.stages:
+        for favourites in ("IFW", "FIW", "IWF"):
+            consider(dispatch(problem, favourites))
+    for (allowance, patience, tolerance), skip in islice(product(TRIALS, (True, False)), builds):
         idle = min(found)[0] - max(problem.busy()) if found else 0.0
-        habits = Habits(inf if tolerance == inf else tolerance * idle, skip, patience, share * idle)
+        longest_wait = inf if tolerance == inf else tolerance * idle  # inf * 0 is not a number
+        habits = Habits(longest_wait, skip, patience, allowance * idle)
         consider(Builder(problem, habits).build())
         if min(found)[0] <= good_enough:
             break

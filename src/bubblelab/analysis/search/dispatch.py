@@ -5,35 +5,38 @@ The waves of greedy.py keep forwards and Is alternating. Under a cap below S, bu
 
 import heapq
 
-from .problem import ROUNDING, Problem, Words
+from .draft import Draft
+from .problem import ROUNDING, Patterns, Problem
 
 
-def dispatch(problem: Problem, favourites: str) -> Words:
-    ranks = range(problem.stages)
-    ends: list[dict[str, list[float]]] = [{kind: [] for kind in "FIW"} for _ in ranks]
-    letters: list[list[str]] = [[] for _ in ranks]
-    free, alarms = [0.0] * problem.stages, [(0.0, 0)]
+def dispatch(problem: Problem, favourites: str) -> Patterns:
+    """`favourites` are the three kinds, the most wanted first.
 
-    def ready(rank: int, kind: str, now: float) -> bool:
-        forwards, inputs, weights = (len(ends[rank][each]) for each in "FIW")
-        if kind == "W":
-            return weights < inputs
-        if kind == "F":
-            possible = forwards < problem.microbatches and problem.fits(forwards + 1, inputs, weights)
-        else:
-            possible = inputs < forwards
-        source, m = (rank - 1, forwards) if kind == "F" else (rank + 1, inputs)
-        if not possible or source not in ranks:
-            return possible
-        return m < len(ends[source][kind]) and ends[source][kind][m] + problem.comm <= now + ROUNDING
-
+    >>> dispatch(Problem.of(stages=2, microbatches=2, costs=None, cap=2, kept=1), "IFW")
+    ['FFIWIW', 'FIFIWW']
+    """
+    draft = Draft(problem)
+    alarms = [(0.0, 0)]  # (time, rank): when a rank may have something new to do
     while alarms:
         now, rank = heapq.heappop(alarms)
-        if now >= free[rank] and (kind := next((k for k in favourites if ready(rank, k, now)), None)):
-            free[rank] = now + problem.times[kind][rank] * problem.scales[len(ends[rank][kind])]
-            ends[rank][kind].append(free[rank])
-            letters[rank].append(kind)
-            heapq.heappush(alarms, (free[rank], rank))
-            if kind != "W" and (target := rank + 1 if kind == "F" else rank - 1) in ranks:
-                heapq.heappush(alarms, (free[rank] + problem.comm, target))
-    return ["".join(word) for word in letters]
+        if now < draft.free[rank]:
+            continue
+        kind = next((kind for kind in favourites if _can_start(draft, rank, kind, now)), None)
+        if kind is None:
+            continue
+        draft.add(rank, kind, ready=now)
+        heapq.heappush(alarms, (draft.free[rank], rank))
+        target = rank + 1 if kind == "F" else rank - 1
+        if kind != "W" and target in draft.ranks:
+            heapq.heappush(alarms, (draft.free[rank] + problem.comm, target))
+    return draft.patterns()
+
+
+def _can_start(draft: Draft, rank: int, kind: str, now: float) -> bool:
+    if kind == "W":
+        return draft.owed(rank) > 0
+    if draft.arrival(rank, kind) > now + ROUNDING:
+        return False
+    if kind == "I":
+        return draft.done(rank, "I") < draft.done(rank, "F")
+    return draft.done(rank, "F") < draft.problem.microbatches and draft.has_room(rank)

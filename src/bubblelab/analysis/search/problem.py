@@ -1,4 +1,13 @@
-"""What the search is asked, how it times a candidate, and how good any answer could be."""
+"""What the search is asked, how it times a candidate, and how good any answer could be.
+
+A candidate is a pattern for each rank: the kinds of its actions. Each kind takes the micro-batches in order.
+
+>>> problem = Problem.of(stages=2, microbatches=2, costs=None, cap=2, kept=1)
+>>> problem.spans(["FFIWIW", "FIFIWW"])
+[7.0, 6.0]
+>>> problem.least_span()
+7.0
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +16,11 @@ from numbers import Real
 
 from ...arguments import require_count
 from ...schedules.memory import activations_held
+from ...schedules.schedule import Schedule
+from ...schedules.zero_bubble import numbered
 from ..costs import Costs
 
-Words = list[str]  # for each rank, its letters F, I and W; each kind takes the micro-batches in order
+Patterns = list[str]
 MAX_PAIRS = 100_000  # of stages and micro-batches
 ROUNDING = 1e-9
 
@@ -26,7 +37,8 @@ class Problem:
 
     @classmethod
     def of(cls, stages: int, microbatches: int, costs: Costs | None, cap: float, kept: float) -> "Problem":
-        stages, microbatches = require_count("stages", stages), require_count("microbatches", microbatches)
+        stages = require_count("stages", stages)
+        microbatches = require_count("microbatches", microbatches)
         if stages * microbatches > MAX_PAIRS:
             raise ValueError(
                 f"The search takes S times M up to {MAX_PAIRS:,}; got {stages * microbatches:,}."
@@ -38,7 +50,7 @@ class Problem:
         if not isinstance(kept, Real) or not 0 <= kept <= 1:
             raise ValueError(f"kept is a share, from 0 to 1; got {kept!r}.")
         costs = costs or Costs()
-        comm = costs.comm + (costs.message_bytes / costs.bandwidth if costs.bandwidth else 0)
+        comm = costs.comm + costs.wire_time  # the search does not let transfers queue for a link
         cap = min(float(cap), microbatches) + ROUNDING
         return cls(
             stages, microbatches, costs.durations(stages), costs.scales(microbatches), comm, cap, float(kept)
@@ -48,33 +60,66 @@ class Problem:
         """Is a rank within the cap after this many of each kind?"""
         return activations_held(forwards, inputs, weights, self.kept) <= self.cap
 
-    def spans(self, words: Words) -> list[float] | None:
-        """Each rank's first start to last end; None for a deadlock. Several times quicker than `simulate`."""
-        ends: dict[str, list[list[float]]] = {kind: [[] for _ in words] for kind in "FIW"}
-        position, free, first = [0] * self.stages, [0.0] * self.stages, [0.0] * self.stages
-        awake, scales, comm = [0], self.scales, self.comm
+    def allows(self, pattern: str) -> bool:
+        """Each I after its F, each W after its I, and never over the cap."""
+        forwards = inputs = weights = 0
+        for kind in pattern:
+            if kind == "F":
+                forwards += 1
+                if not self.fits(forwards, inputs, weights):
+                    return False
+            elif kind == "I":
+                inputs += 1
+            else:
+                weights += 1
+            if not weights <= inputs <= forwards:
+                return False
+        return True
+
+    def spans(self, patterns: Patterns) -> list[float] | None:
+        """Each rank's first start to last end; None for a deadlock."""
+        # A search times thousands of candidates. At S=8 and M=24, this loop is twice as quick as filling
+        # a Draft, and nine times as quick as making a Schedule to simulate. A test holds the three equal.
+        ends: dict[str, list[list[float]]] = {kind: [[] for _ in patterns] for kind in "FIW"}
+        position = [0] * self.stages
+        first_start = [0.0] * self.stages
+        free = [0.0] * self.stages
+        awake = [0]
         while awake:
             rank = awake.pop()
-            word, at, now = words[rank], position[rank], free[rank]
-            sources = {"F": ends["F"][rank - 1] if rank else None, "W": None}
-            sources["I"] = ends["I"][rank + 1] if rank + 1 < self.stages else None
-            while at < len(word):
-                kind = word[at]
-                mine, source = ends[kind][rank], sources[kind]
-                if source is not None:
-                    if len(source) <= len(mine):
+            pattern = patterns[rank]
+            at = position[rank]
+            now = free[rank]
+            senders_ends = {
+                "F": ends["F"][rank - 1] if rank > 0 else None,
+                "I": ends["I"][rank + 1] if rank + 1 < self.stages else None,
+                "W": None,
+            }
+            while at < len(pattern):
+                kind = pattern[at]
+                own_ends = ends[kind][rank]
+                microbatch = len(own_ends)
+                sent = senders_ends[kind]
+                if sent is not None:
+                    if len(sent) <= microbatch:
                         break
-                    now = max(now, source[len(mine)] + comm)
+                    now = max(now, sent[microbatch] + self.comm)
                 if at == 0:
-                    first[rank] = now
-                now += self.times[kind][rank] * scales[len(mine)]
-                mine.append(now)
+                    first_start[rank] = now
+                now += self.times[kind][rank] * self.scales[microbatch]
+                own_ends.append(now)
                 at += 1
             if at > position[rank]:
-                position[rank], free[rank] = at, now
+                position[rank] = at
+                free[rank] = now
                 awake += [other for other in (rank - 1, rank + 1) if 0 <= other < self.stages]
-        finished = all(at == len(word) for at, word in zip(position, words))
-        return [end - start for start, end in zip(first, free)] if finished else None
+        if position != [len(pattern) for pattern in patterns]:
+            return None
+        return [end - start for start, end in zip(first_start, free)]
+
+    def as_schedule(self, patterns: Patterns) -> Schedule:
+        moves = [[(rank, kind) for kind in pattern] for rank, pattern in enumerate(patterns)]
+        return Schedule((numbered(row, self.microbatches) for row in moves), "Searched")
 
     def busy(self) -> list[float]:
         return [sum(self.scales) * (f + b) for f, b in zip(self.times["F"], self.times["B"])]
@@ -83,7 +128,8 @@ class Problem:
         """No schedule within the cap has a shorter longest span."""
         shortest = min(self.scales)
         f, i, w = ([time * shortest for time in self.times[kind]] for kind in "FIW")
-        count, slots = self.microbatches, int(self.cap)
+        count = self.microbatches
+        slots = int(self.cap)
         owed = self._most_owed(1)  # when a rank starts its last I
         trips = [each_f + each_i + 2 * self.comm for each_f, each_i in zip(f, i)]
         bounds = []
