@@ -39,7 +39,8 @@ def is_refused(name):
 
 @pytest.mark.parametrize("module", HARMLESS)
 def test_each_harmless_module_exists(module):
-    assert find_spec(f"bubblelab.{module}")
+    spec = find_spec(f"bubblelab.{module}")
+    assert spec and spec.origin  # a folder that a move left empty has a spec, but no origin
 
 
 def test_what_an_exercise_may_use_is_a_public_name():
