@@ -14,7 +14,6 @@ from bubblelab.schedules.catalog import CATALOG
 
 ROOT = Path(__file__).parents[1]
 NAMES = list(CATALOG)
-APART = bl.Costs(1e-5)  # under any pace, even small payloads are sent on their own, as on a GPU
 
 
 def sized(name, stages=2, microbatches=4):

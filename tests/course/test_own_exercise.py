@@ -9,7 +9,7 @@ from helpers import ROOT
 from bubblelab.course import labs
 from bubblelab.course.checking.marking import cases_of, mark
 from bubblelab.course.exercise import Wrong
-from bubblelab.runtime.processes.pickling import ship
+from bubblelab.runtime.processes.pickling import pickled
 
 # Instructors' own exercises have these, so they must work whatever the guide comes to show.
 RELEASED_IMPORTS = """\
@@ -34,7 +34,7 @@ def test_the_guides_exercise_passes_a_right_answer_and_fails_a_wrong_one(imports
     exercise = guides_exercise(imports)
 
     def judge(answer):
-        mark(exercise, ship(answer, exercise.name), cases_of(exercise, seed=0, hidden_seed=1), timeout=60)
+        mark(exercise, pickled(answer, exercise.name), cases_of(exercise, seed=0, hidden_seed=1), timeout=60)
 
     judge(lambda stages, microbatches: stages + 2 * (stages - 1))
     with pytest.raises(Wrong, match="Follow micro-batch 0 down and back"):

@@ -7,7 +7,7 @@ from collections import namedtuple
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import APART, NAMES, assert_same, mlp, sized
+from helpers import NAMES, assert_same, mlp, sized
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -88,7 +88,7 @@ def summed_loss():
 
 
 @case
-def messages_too_large_for_a_header():
+def large_messages():
     return regression(mlp(4), (10, 500, 5))
 
 
@@ -239,8 +239,8 @@ def test_same_as_one_process(name, schedule):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_same_when_payloads_travel_apart_from_their_headers(name):
-    assert_same(*CASES[name](), sized("zb_v"), pace=APART)
+def test_same_in_a_v_with_split_backwards(name):
+    assert_same(*CASES[name](), sized("zb_v"))
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 import itertools
 import random
+import warnings
 
 import pytest
 import torch
@@ -8,9 +9,9 @@ from helpers import assert_same, mlp
 from torch import nn
 
 import bubblelab as bl
-from bubblelab.apps.paced_step import rehearse
+from bubblelab.apps.paced_step import paced_step
 from bubblelab.runtime import pipeline
-from bubblelab.runtime.processes.machine import cores
+from bubblelab.runtime.processes import machine
 
 pytestmark = pytest.mark.usefixtures("float64")
 CORE = ["naive", "gpipe", "1f1b", "interleaved", "looped_bfs"]
@@ -80,7 +81,7 @@ def test_transfers_are_counted_with_their_bytes():
 def test_pacing_and_the_emulated_link_never_run_ahead_of_the_simulation():
     schedule = bl.schedule("1f1b", 3, 4)
     pace = bl.Costs([0.004, 0.008, 0.004], comm=0.01, bandwidth=64 / 0.02, message_bytes=64)
-    trace, simulated = rehearse(schedule, pace), bl.simulate(schedule, pace)
+    trace, simulated = paced_step(schedule, pace), bl.simulate(schedule, pace)
     assert trace.kind == "paced"
     for real, ideal in zip(itertools.chain(*trace.rows), itertools.chain(*simulated.rows), strict=True):
         assert real.end - real.start >= ideal.end - ideal.start - 1e-4
@@ -96,11 +97,14 @@ def test_a_paced_recomputation_lasts_one_forward_longer():
     assert min(e.end - e.start for e in trace.events if e.action.kind == "B") >= 0.06 - 1e-4
 
 
-@pytest.mark.skipif(cores() > 7, reason="needs more ranks than cores")
-def test_unpaced_timing_warns_when_ranks_exceed_cores():
-    x, stages = torch.randn(2, 5), cores() + 1
-    with pytest.warns(UserWarning, match=f"{stages} ranks share"):
-        bl.run_step(mlp(stages), x, x, F.mse_loss, bl.schedule("gpipe", stages, 2))
+def test_unpaced_timing_warns_only_when_ranks_exceed_cores(monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 2)
+    x = torch.randn(2, 5)
+    with pytest.warns(UserWarning, match="3 ranks share 2 cores"):
+        bl.run_step(mlp(3), x, x, F.mse_loss, bl.schedule("gpipe", 3, 2))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        bl.run_step(mlp(3), x, x, F.mse_loss, bl.schedule("gpipe", 2, 2))
+        bl.run_step(mlp(3), x, x, F.mse_loss, bl.schedule("gpipe", 3, 2), pace=bl.Costs(1e-3))
 
 
 @pytest.mark.parametrize(
@@ -122,7 +126,7 @@ def test_unpaced_timing_warns_when_ranks_exceed_cores():
     ],
 )
 def test_bad_input_is_refused_before_any_process_starts(change, words, monkeypatch):
-    monkeypatch.setattr(pipeline, "Workers", None)
+    monkeypatch.setattr(pipeline, "Pool", None)
     x = torch.ones(8, 5)
     good = dict(layers=mlp(2), inputs=x, targets=x, loss_fn=F.mse_loss, schedule=bl.schedule("gpipe", 2, 4))
     with pytest.raises(ValueError, match=words):

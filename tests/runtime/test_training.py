@@ -1,6 +1,7 @@
 """Many steps on workers that stay alive."""
 
 import copy
+import inspect
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from helpers import NAMES, ROOT, assert_close, mlp, one_process, sized
 from torch import nn
 
 import bubblelab as bl
+from bubblelab.runtime.processes.pool import Pool
 
 pytestmark = pytest.mark.usefixtures("float64")
 every_schedule = pytest.mark.parametrize(
@@ -78,15 +80,40 @@ def test_gradients_of_two_steps_add_up(name):
 def test_evaluate_train_evaluate(name):
     layers, x = [*mlp(3), nn.Dropout(0.5)], torch.randn(40, 5)
     model = nn.Sequential(*copy.deepcopy(layers)).eval()
-    with bl.Pipeline(layers, F.mse_loss, sized(name, 2, 20), SGD, memory=True) as pipeline:
+    with bl.Pipeline(layers, F.mse_loss, sized(name, 2, 20), SGD) as pipeline:
         before = pipeline.evaluate(x, x)
         assert before.loss == pytest.approx(F.mse_loss(model(x), x).item())
         assert set(pipeline.grads().values()) == {None}
         assert pipeline.step(x, x).loss != pytest.approx(before.loss)  # dropout is on again
         model.load_state_dict(pipeline.state_dict())
         assert pipeline.evaluate(x, x).loss == pytest.approx(F.mse_loss(model(x), x).item())
-    # Message buffers only; saving activations would take at least 20 of them.
-    assert max(before.trace.peak_bytes) <= 6 * x[:2].nbytes or name in ("gpipe", "looped_bfs")
+
+
+@every_schedule
+def test_evaluation_holds_message_buffers_and_no_activations(name):
+    def peak(method, depth):
+        layers, x = [nn.Sequential(*mlp(depth)) for _ in range(4)], torch.randn(8, 5)
+        with bl.Pipeline(layers, F.mse_loss, sized(name), memory=True) as pipeline:
+            return max(method(pipeline, x, x).trace.peak_bytes)
+
+    # Deeper stages have more activations, and the same messages.
+    assert peak(bl.Pipeline.evaluate, 8) == peak(bl.Pipeline.evaluate, 1) < peak(bl.Pipeline.backward, 8) / 2
+
+
+def test_a_step_is_one_round_trip(monkeypatch):
+    x, trips, run = torch.randn(4, 5), [], Pool.run
+    with bl.Pipeline(mlp(2), F.mse_loss, sized("1f1b"), SGD, clip=1.0) as pipeline:
+        pipeline.step(x, x)
+        monkeypatch.setattr(Pool, "run", lambda *args: trips.append(args) or run(*args))
+        pipeline.step(x, x)
+        assert len(trips) == 1
+        pipeline.fit([(x, x)] * 4, accumulate=2, progress=False)
+        assert len(trips) == 1 + 4
+
+
+def test_help_explains_every_option():
+    for option in inspect.signature(bl.Pipeline).parameters:
+        assert re.search(rf"^ +{option}: \w|^ +{option}: \"", bl.Pipeline.__doc__, re.MULTILINE), option
 
 
 @every_schedule

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..schedules.actions import Action
-from ..schedules.dependencies import Parcel, needs, produces
+from ..schedules.dependencies import MessageId, needs, produces
 from ..schedules.schedule import Schedule
 from ..schedules.validation import validated_order
 from .costs import Costs
@@ -36,17 +36,17 @@ def time_order(schedule: Schedule, order: list[tuple[int, Action]], costs: Costs
     wire_time = costs.wire_time
     rank_free: list[float] = [0] * schedule.stages
     link_free: dict[tuple[int, int], float] = {}
-    arrival: dict[Parcel | None, float] = {}
+    arrival: dict[MessageId | None, float] = {}
     events, transfers = [], []
     for rank, action in order:
         start = max(rank_free[rank], arrival.pop(needs(action, last_stage), 0))
         end = rank_free[rank] = start + durations[action.kind][action.stage] * scales[action.microbatch]
         events.append(Event(rank, action, start, end))
-        parcel = produces(action, last_stage)
-        if parcel and (target := placement.get(parcel[0], rank)) != rank:
+        message = produces(action, last_stage)
+        if message and (target := placement.get(message.stage, rank)) != rank:
             link_free[rank, target] = max(end, link_free.get((rank, target), 0)) + wire_time
-            arrival[parcel] = link_free[rank, target] + costs.comm
-            transfers.append(Transfer(rank, target, action, end, arrival[parcel], costs.message_bytes))
+            arrival[message] = link_free[rank, target] + costs.comm
+            transfers.append(Transfer(rank, target, action, end, arrival[message], costs.message_bytes))
     return Trace("simulated", schedule.name, tuple(events), tuple(transfers))
 
 

@@ -30,6 +30,6 @@ def explore(
 
 
 def _run(schedule: Schedule, pace: Costs) -> Trace:
-    from .paced_step import rehearse  # loads torch, which only the button needs
+    from .paced_step import paced_step  # loads torch, which only the button needs
 
-    return rehearse(schedule, pace)
+    return paced_step(schedule, pace)

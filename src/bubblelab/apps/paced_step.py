@@ -10,7 +10,7 @@ from ..runtime.pipeline import Pipeline
 from ..schedules.schedule import Schedule
 
 
-def rehearse(schedule: Schedule, pace: Costs) -> Trace:
+def paced_step(schedule: Schedule, pace: Costs) -> Trace:
     """The trace of one paced step. The caller's random state is left as it was."""
     with torch.random.fork_rng(devices=[]):
         layers = [nn.Linear(8, 8) for _ in range(schedule.virtual_stages)]

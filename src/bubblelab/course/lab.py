@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import closing
 
-from ..runtime.processes.pickling import ship
+from ..runtime.processes.pickling import pickled
 from .checking.attempt import Attempt
 from .checking.marking import cases_of, mark, unanswered
 from .exercise import Answer, Case, Exercise, Wrong
@@ -33,11 +33,11 @@ class Lab:
         if not callable(answer):
             raise Wrong(f"{name}: the answer must be a function; got {answer!r:.60}.")
         try:
-            pickled = ship(answer, name)
+            answer_bytes = pickled(answer, name)
         except ValueError as error:
             raise Wrong(str(error)) from None
         try:
-            mark(exercise, pickled, cases_of(exercise, self.seed), self.timeout)
+            mark(exercise, answer_bytes, cases_of(exercise, self.seed), self.timeout)
         except Wrong as wrong:
             if wrong.picture and get_ipython():
                 display.display(wrong.picture())
@@ -45,7 +45,7 @@ class Lab:
         self._passed[name] = True
         print(f"{name}: passed, {exercise.points} points.")
         if exercise.reward and get_ipython():
-            with closing(Attempt(pickled, exercise.may_use, self.timeout)) as attempt:
+            with closing(Attempt(answer_bytes, exercise.may_use, self.timeout)) as attempt:
                 exercise.reward(attempt)
 
     def given(self, name: str) -> Case:

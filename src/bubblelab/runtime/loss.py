@@ -6,7 +6,7 @@ it anywhere, so those calls are intercepted and given the whole batch's divisor.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,18 +14,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .batches import Pieces
-from .comm.messages import map_tensors
+from .batches import Microbatches
+from .comm.containers import map_tensors
 
 LossFn = Callable[[Any, Any], Tensor]
+LossWeight = Callable[[Any], float | Tensor]
 ASK_FOR_WEIGHT = "give loss_weight=, a function of the targets that returns what the loss divides by"
 
 
 class Loss:
-    def __init__(
-        self, fn: LossFn, targets: Pieces, weight: Callable[[Any], Any] | None, scale: float
-    ) -> None:
-        self.fn, self.targets, self.scale, self.automatic = fn, targets, scale, weight is None
+    def __init__(self, fn: LossFn, targets: Microbatches, weight: LossWeight | None, scale: float) -> None:
+        self.fn = fn
+        self.targets = targets
+        self.scale = scale
+        self.automatic = weight is None
         sizes = [len(samples) for samples in targets.ranges]
         weights = [float(weight(targets[m])) for m in range(len(sizes))] if weight else sizes
         if not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
@@ -34,7 +36,7 @@ class Loss:
         self.divisors: list[list[float]] | None = None  # for each micro-batch, of each cross-entropy call
         self.parts: dict[int, tuple[Tensor, float]] = {}  # each micro-batch's loss, and its share
 
-    def of(self, microbatch: int, output: Any) -> list[Tensor]:
+    def forward(self, microbatch: int, output: Any) -> list[Tensor]:
         """What the backward of this micro-batch starts from: one tensor, or none if it counts for nothing."""
         share = self.shares[microbatch]
         if share == 0:  # its own mean would be 0/0
@@ -66,11 +68,13 @@ class Loss:
         targets = self.targets[microbatch]
         with _Interceptor(divisor) as interceptor:
             loss = self.fn(output, targets)
-        return loss, 1.0 if loss is interceptor.last_sum else self.shares[microbatch]
+        is_sum = loss is interceptor.last_sum
+        return loss, (1.0 if is_sum else self.shares[microbatch])
 
     def _survey(self, microbatch: int, output: Any) -> list[list[float]]:
         """Find the divisors of micro-batches that have not arrived, by lending them this one's output."""
-        size, divisors = len(self.targets.ranges[microbatch]), []
+        size = len(self.targets.ranges[microbatch])
+        divisors = []
         for m, samples in enumerate(self.targets.ranges):
             failure = None
             for stand_in in _stand_ins(output, size, len(samples)):
@@ -87,7 +91,7 @@ class Loss:
         return divisors
 
 
-def _stand_ins(output: Any, size: int, wanted: int) -> Any:
+def _stand_ins(output: Any, size: int, wanted: int) -> Iterator[Any]:
     """`output` stretched from `size` samples to `wanted`: along dimension 0, then along 1."""
 
     def stretch(tensor: Tensor, dim: int) -> Tensor:
@@ -98,6 +102,13 @@ def _stand_ins(output: Any, size: int, wanted: int) -> Any:
 
     yield map_tensors(lambda tensor: stretch(tensor.detach(), 0), output)
     yield map_tensors(lambda tensor: stretch(tensor.detach(), 1), output)
+
+
+def _cross_entropy_divisor(targets: Tensor, class_weights: Tensor | None, padding: int) -> float:
+    real = targets != padding
+    if class_weights is None:
+        return float(real.sum())
+    return float(class_weights[targets[real].long()].double().sum())
 
 
 class _Interceptor(TorchFunctionMode):
@@ -116,8 +127,7 @@ class _Interceptor(TorchFunctionMode):
         is_mean = func in (F.cross_entropy, F.nll_loss) and kwargs["reduction"] == "mean"
         if not is_mean or args[1].is_floating_point():
             return func(*args, **kwargs)
-        real, weight = args[1] != kwargs["ignore_index"], kwargs["weight"]
-        own = float(real.sum() if weight is None else weight[args[1][real].long()].double().sum())
+        own = _cross_entropy_divisor(args[1], kwargs["weight"], kwargs["ignore_index"])
         self.divisors.append(own)
         if self.divisor is None:
             return args[0].new_ones(())

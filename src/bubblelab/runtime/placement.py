@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from itertools import pairwise
 
 from torch import nn
 
-from ..arguments import takes
+from ..arguments import require_cuts, takes
 from ..schedules.generators import even_ranges
 from ..schedules.schedule import Schedule
 
@@ -42,15 +42,8 @@ def cut(layers: int, virtual_stages: int, cuts: Sequence[int] | None) -> list[ra
         raise ValueError(f"{layers} layers cannot fill {virtual_stages} virtual stages; lower S or v.")
     if cuts is None:
         return even_ranges(layers, virtual_stages)
-    bounds = list(cuts) if isinstance(cuts, Iterable) else []
-    if len(bounds) == virtual_stages + 1 and all(isinstance(bound, Integral) for bound in bounds):
-        parts = [range(start, stop) for start, stop in zip(bounds, bounds[1:])]
-        if (bounds[0], bounds[-1]) == (0, layers) and all(parts):
-            return parts
-    example = [0, *(part.stop for part in even_ranges(layers, virtual_stages))]
-    raise ValueError(
-        f"cuts must be {len(example)} rising numbers from 0 to {layers}, such as {example}; got {cuts!r}."
-    )
+    bounds = require_cuts(cuts, layers, virtual_stages)
+    return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
 def find_ties(

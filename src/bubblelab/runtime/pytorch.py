@@ -43,14 +43,15 @@ def _require_order(schedule: Schedule) -> None:
         )
 
 
-def _own_stages(schedule: Schedule, stages: Any) -> list[Any]:
+def _own_stages(schedule: Schedule, stages: object) -> list[Any]:
     from torch.distributed.pipelining import PipelineStage
 
     found = list(stages) if isinstance(stages, Iterable) else []
     if not found or not all(isinstance(stage, PipelineStage) for stage in found):
         raise ValueError(f"stages must be a list of this rank's PipelineStage objects; got {stages!r:.60}.")
     found.sort(key=lambda stage: stage.stage_index)
-    rank, ranks = found[0].group_rank, found[0].group_size
+    rank = found[0].group_rank
+    ranks = found[0].group_size
     if ranks != schedule.stages:
         raise ValueError(f"The schedule is for {schedule.stages} ranks, but the process group has {ranks}.")
     for stage in found:

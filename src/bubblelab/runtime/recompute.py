@@ -1,30 +1,58 @@
-"""Run a forward a second time exactly as it ran the first."""
+"""Keep only a forward's input, and run that forward again, exactly as before, when its backward is due."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..analysis.costs import Costs
+from .chunk import Chunk, Graph
+from .comm.messages import Message
 from .devices import device
 
-Replay = Callable[[Any], Any]
+Rerun = Callable[[Any], Any]
 
 
-def snapshot(layers: nn.Module) -> Replay:
+@dataclass
+class RecomputingChunk(Chunk):
+    saved: dict[int, tuple[Message | None, Rerun]] = field(default_factory=dict)
+
+    def forward(self, microbatch: int, received: Message | None) -> Message | None:
+        self.saved[microbatch] = received, snapshot(self.layers)
+        if received is not None:  # the layers may change their input in place, and it is needed again
+            received = received._replace(tensors=[tensor.clone() for tensor in received.tensors])
+        output, _ = self.run_layers(self.layers, microbatch, received)
+        return output
+
+    def pop_graph(self, microbatch: int) -> Graph:
+        received, rerun = self.saved.pop(microbatch)
+        _, graph = self.run_layers(rerun, microbatch, received)
+        return graph
+
+
+def snapshot(layers: nn.Module) -> Rerun:
     """A function that runs `layers` with the random state and buffers of this moment, and changes neither.
 
     So dropout draws the same mask again, and BatchNorm's running statistics are updated only once.
     """
     gpus = [device()] if device().type == "cuda" else []
-    cpu_state, gpu_states = torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in gpus]
+    cpu_state = torch.get_rng_state()
+    gpu_states = [torch.cuda.get_rng_state(gpu) for gpu in gpus]
     buffers = {name: buffer.clone() for name, buffer in layers.named_buffers()}
 
-    def replay(value: Any) -> Any:
+    def rerun(value: Any) -> Any:
         with torch.random.fork_rng(devices=gpus):
             torch.set_rng_state(cpu_state)
             for gpu, state in zip(gpus, gpu_states):
                 torch.cuda.set_rng_state(state, gpu)
             return torch.func.functional_call(layers, buffers, (value,)) if buffers else layers(value)
 
-    return replay
+    return rerun
+
+
+def with_recomputation(pace: Costs, virtual_stages: int) -> Costs:
+    """A backward that starts by running the forward again lasts that much longer."""
+    costs = pace.durations(virtual_stages)
+    return replace(pace, backward=[f + b for f, b in zip(costs["F"], costs["B"])], weight=costs["W"])

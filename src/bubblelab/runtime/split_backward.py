@@ -6,6 +6,7 @@ only the branches. Autograd computes just the results that are asked for, so no 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,12 +19,12 @@ WHOLE_ONLY = ("CheckpointFunctionBackward", "CompiledFunctionBackward")  # these
 
 
 def input_half(outputs: list[Tensor], grads: list[Tensor], anchor: Tensor) -> Callable[[], None]:
-    """Run I, for inputs that all descend from `anchor`, and return a function that runs W."""
+    """Run I, for inputs that are `anchor` or descend from it, and return a function that runs W."""
     roots = [get_gradient_edge(output).node for output in outputs]
     children = _children_first(roots)
     path = {get_gradient_edge(anchor).node} & set(children)
     if not path:  # the first stage has no input gradient, so all of its backward is W
-        return lambda: torch.autograd.backward(outputs, grads) if outputs else None
+        return partial(_whole_backward, outputs, grads)
     if any(node.name() in WHOLE_ONLY for node in children):
         torch.autograd.backward(outputs, grads)
         return lambda: None
@@ -32,11 +33,10 @@ def input_half(outputs: list[Tensor], grads: list[Tensor], anchor: Tensor) -> Ca
             path.add(node)
 
     now, later = _share_out(roots, children, path)
-    reached: dict[Node, tuple] = {}
-    for node in later:
+    reached: dict[int, tuple] = dict.fromkeys(range(len(later)), ())
+    for number, node in enumerate(later):
         # In W this hands back what it noted in I, so a hook on the tensor does not count twice.
-        node.register_prehook(_first_seen(reached, len(reached)))
-        reached[len(reached)] = ()
+        node.register_prehook(_first_seen(reached, number))
     torch.autograd.backward(outputs, grads, inputs=[anchor, *now], retain_graph=True)
 
     def weight_half() -> None:
@@ -52,6 +52,11 @@ def input_half(outputs: list[Tensor], grads: list[Tensor], anchor: Tensor) -> Ca
     return weight_half
 
 
+def _whole_backward(outputs: list[Tensor], grads: list[Tensor]) -> None:
+    if outputs:
+        torch.autograd.backward(outputs, grads)
+
+
 def _children_first(roots: list[Node]) -> dict[Node, list[Node]]:
     """Each node of the graph with its children, every node after all of its children."""
     done: dict[Node, list[Node]] = {}
@@ -62,7 +67,8 @@ def _children_first(roots: list[Node]) -> dict[Node, list[Node]]:
             done[node] = children
         elif node not in done:
             children = [child for child, _ in node.next_functions if child is not None]
-            stack += [(node, children), *((child, None) for child in children)]
+            stack.append((node, children))
+            stack += [(child, None) for child in children]
     return done
 
 

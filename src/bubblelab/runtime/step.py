@@ -19,7 +19,8 @@ def run_step(
     `options` are Pipeline's: cuts, pace, recompute, loss_weight and the rest. Memory is measured by default.
     """
     with Pipeline(layers, loss_fn, schedule, **{"memory": True, **options}) as pipeline:
-        result = replace(pipeline.backward(inputs, targets), grads=pipeline.grads())
+        result = pipeline.backward(inputs, targets)
+        result = replace(result, grads=pipeline.grads())
     if result.trace.kind == "measured" and "CPU" in result.trace.device:
         warn_if_crowded(schedule.stages)
     return result

@@ -1,7 +1,7 @@
 """One rank's layers and parameters, and what must be agreed with other ranks to update them."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,20 +22,21 @@ class Weights:
     ) -> None:
         self.model = nn.Sequential(OrderedDict((str(n), _build(n, layers[n], seed)) for n in sorted(layers)))
         self.model.to(device())
-        self.shared: list[tuple[nn.Parameter, Any]] = []
+        self.shared: list[tuple[nn.Parameter, dist.ProcessGroup]] = []
         self.copies: set[str] = set()  # tied weights that an earlier rank answers for
         first_names = self._tie(ties)
         self.parameters = {first_names.get(name, name): p for name, p in self.model.named_parameters()}
-        self.optimizer = make(list(self.parameters.values())) if make and self.parameters else None
-        if make and self.parameters and not isinstance(self.optimizer, torch.optim.Optimizer):
-            raise ValueError(f"optimizer must return a torch optimizer; it returned {self.optimizer!r:.60}")
-        if isinstance(self.optimizer, torch.optim.LBFGS):
-            raise ValueError(
-                "LBFGS searches over all weights at once, and no stage has them all; use another"
-            )
+        self.optimizer: torch.optim.Optimizer | None = None
+        if make and self.parameters:
+            self.optimizer = _checked_optimizer(make(list(self.parameters.values())))
+
+    def tensors(self) -> Iterator[Tensor]:
+        """The parameters and buffers, which are no activations."""
+        yield from self.model.parameters()
+        yield from self.model.buffers()
 
     def grads(self) -> dict[str, Tensor | None]:
-        return {name: p.grad if p.grad is None else p.grad.cpu() for name, p in self.parameters.items()}
+        return _on_cpu({name: parameter.grad for name, parameter in self.parameters.items()})
 
     def update(self, clip: float | None, lr: float | None) -> float | None:
         """Sum the tied gradients, clip, step and forget the gradients. Returns the norm, if it was needed."""
@@ -43,25 +44,20 @@ class Weights:
             _sum_grad(parameter, group)
         norm = None if clip is None else self._clip(clip)
         if self.optimizer:
-            for settings in self.optimizer.param_groups if lr is not None else []:
-                settings["lr"] = lr
+            if lr is not None:
+                for settings in self.optimizer.param_groups:
+                    settings["lr"] = lr
             self.optimizer.step()
         self.model.zero_grad()
         return norm
 
-    def state(self) -> dict[str, Any]:
-        return {k: v.cpu() if isinstance(v, Tensor) else v for k, v in self.model.state_dict().items()}
+    def state_dict(self) -> dict[str, Any]:
+        return _on_cpu(self.model.state_dict())
 
     def optimizer_state(self) -> dict[str, dict]:
         """By parameter name, so that it can be loaded under any other cut."""
         saved = self.optimizer.state_dict()["state"] if self.optimizer else {}
-        return {
-            name: {
-                key: value.cpu() if isinstance(value, Tensor) else value for key, value in saved[n].items()
-            }
-            for n, name in enumerate(self._optimized_names())
-            if n in saved
-        }
+        return {name: _on_cpu(saved[n]) for n, name in enumerate(self._optimized_names()) if n in saved}
 
     def load_optimizer_state(self, states: dict[str, dict]) -> None:
         if self.optimizer:
@@ -75,7 +71,7 @@ class Weights:
 
     def _tie(self, ties: list[Tie]) -> dict[str, str]:
         """Make each tie one parameter on this rank, with the first holder's values on every rank."""
-        groups: dict[tuple[int, ...], Any] = {}
+        groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
         first_names = {}
         for tie in ties:
             holders = tuple(sorted(set(tie.ranks)))
@@ -107,6 +103,18 @@ class Weights:
         return float(squared.sqrt())
 
 
+def _on_cpu(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value.cpu() if isinstance(value, Tensor) else value for name, value in values.items()}
+
+
+def _checked_optimizer(optimizer: object) -> torch.optim.Optimizer:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ValueError(f"optimizer must return a torch optimizer; it returned {optimizer!r:.60}")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("LBFGS searches over all weights at once, and no stage has them all; use another")
+    return optimizer
+
+
 def _build(number: int, layer: Layer, seed: int) -> nn.Module:
     if isinstance(layer, nn.Module):
         return layer
@@ -118,7 +126,7 @@ def _build(number: int, layer: Layer, seed: int) -> nn.Module:
     return module
 
 
-def _share_values(parameter: nn.Parameter, tie: Tie, group: Any) -> None:
+def _share_values(parameter: nn.Parameter, tie: Tie, group: dist.ProcessGroup) -> None:
     shapes: list[Any] = [None] * group.size()
     dist.all_gather_object(shapes, (tuple(parameter.shape), parameter.dtype), group=group)
     if len(set(shapes)) > 1:
@@ -130,7 +138,7 @@ def _share_values(parameter: nn.Parameter, tie: Tie, group: Any) -> None:
     parameter.detach().copy_(values)
 
 
-def _sum_grad(parameter: nn.Parameter, group: Any) -> None:
+def _sum_grad(parameter: nn.Parameter, group: dist.ProcessGroup) -> None:
     """A gradient that no holder has stays None, so that weight decay leaves the weight alone."""
     anyone = torch.tensor(int(parameter.grad is not None), device=parameter.device)
     dist.all_reduce(anyone, group=group)

@@ -1,34 +1,51 @@
 """Which action waits for which, and an order in which a schedule's actions can all happen."""
 
+from typing import Literal, NamedTuple
+
 from .actions import Action
 from .schedule import Schedule
 
-# What one virtual stage hands to another: (the stage it is for, is it a gradient, micro-batch).
-Parcel = tuple[int, bool, int]
+
+class MessageId(NamedTuple):
+    """Names what one virtual stage hands to the next: an activation going forward, or a gradient backward.
+
+    >>> produces(Action(0, "F", 3), last_stage=1)
+    MessageId(stage=1, direction='forward', microbatch=3)
+    >>> needs(Action(1, "F", 3), last_stage=1)
+    MessageId(stage=1, direction='forward', microbatch=3)
+    """
+
+    stage: int  # the virtual stage that it is for
+    direction: Literal["forward", "backward"]
+    microbatch: int
 
 
-def needs(action: Action, last_stage: int) -> Parcel | None:
+def needs(action: Action, last_stage: int) -> MessageId | None:
     """The activation or gradient that `action` must have from a neighbouring virtual stage."""
     stage, kind, microbatch = action
-    if kind == "F":
-        return (stage, False, microbatch) if stage > 0 else None
-    return (stage, True, microbatch) if kind != "W" and stage < last_stage else None
+    if kind == "F" and stage > 0:
+        return MessageId(stage, "forward", microbatch)
+    if kind in ("B", "I") and stage < last_stage:
+        return MessageId(stage, "backward", microbatch)
+    return None
 
 
-def produces(action: Action, last_stage: int) -> Parcel | None:
+def produces(action: Action, last_stage: int) -> MessageId | None:
     """The activation or gradient that `action` hands to a neighbouring virtual stage."""
     stage, kind, microbatch = action
-    if kind == "F":
-        return (stage + 1, False, microbatch) if stage < last_stage else None
-    return (stage - 1, True, microbatch) if kind != "W" and stage > 0 else None
+    if kind == "F" and stage < last_stage:
+        return MessageId(stage + 1, "forward", microbatch)
+    if kind in ("B", "I") and stage > 0:
+        return MessageId(stage - 1, "backward", microbatch)
+    return None
 
 
 def runnable_order(schedule: Schedule) -> list[tuple[int, Action]]:
     """(rank, action) pairs, each after all that it waits for. A deadlock leaves the list short."""
     last_stage = schedule.virtual_stages - 1
     position = [0] * schedule.stages
-    made: set[Parcel] = set()
-    waiting: dict[Parcel, int] = {}
+    made: set[MessageId] = set()
+    waiting: dict[MessageId, int] = {}
     awake = list(range(schedule.stages))
     order = []
     while awake:
@@ -36,15 +53,15 @@ def runnable_order(schedule: Schedule) -> list[tuple[int, Action]]:
         row = schedule.rows[rank]
         while position[rank] < len(row):
             action = row[position[rank]]
-            if parcel := needs(action, last_stage):
-                if parcel not in made:
-                    waiting[parcel] = rank
+            if message := needs(action, last_stage):
+                if message not in made:
+                    waiting[message] = rank
                     break
-                made.remove(parcel)
+                made.remove(message)
             order.append((rank, action))
             position[rank] += 1
-            if parcel := produces(action, last_stage):
-                made.add(parcel)
-                if parcel in waiting:
-                    awake.append(waiting.pop(parcel))
+            if message := produces(action, last_stage):
+                made.add(message)
+                if message in waiting:
+                    awake.append(waiting.pop(message))
     return order

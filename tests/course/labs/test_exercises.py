@@ -17,7 +17,7 @@ from bubblelab.course import labs
 from bubblelab.course.checking import expect
 from bubblelab.course.checking.marking import cases_of, mark
 from bubblelab.course.exercise import Unanswered, Wrong
-from bubblelab.runtime.processes.pickling import ship
+from bubblelab.runtime.processes.pickling import pickled
 
 SOLUTIONS = ROOT / "solutions"
 ALL = [(number, name) for number in labs.lab_numbers() for name in labs.exercises(number)]
@@ -56,7 +56,7 @@ def try_answer(number, name, answer, seed=0, hidden_seed=None):
     exercise = labs.exercises(number)[name]
     if getattr(answer, "derived", False):
         answer = answer(solution(number))
-    mark(exercise, ship(answer, name), cases_of(exercise, seed, hidden_seed), timeout=60)
+    mark(exercise, pickled(answer, name), cases_of(exercise, seed, hidden_seed), timeout=60)
 
 
 @sampled

@@ -1,31 +1,32 @@
 """The transport's order of messages, against a link that forgives nothing, as NCCL's does not."""
 
 import random
+import re
 from collections import Counter, deque
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import APART, NAMES, assert_close, mlp, one_process, random_schedule, sized
+from helpers import NAMES, ROOT, assert_close, mlp, one_process, random_schedule, sized
 
 import bubblelab as bl
-from bubblelab.runtime.comm.transfer_order import Post, forwards_only, plan
+from bubblelab.runtime.comm.transfer_order import Post, forwards_only, order_transfers
 from bubblelab.schedules.dependencies import needs, produces
 
 
-def strict_link(plans, last_stage):
+def strict_link(programs, last_stage):
     """One serial queue a rank, no buffering, no tags: a send ends only with the receive that it meets."""
-    todo, queues = [deque(steps) for steps in plans], [deque() for _ in plans]
-    remote = {step.parcel for steps in plans for step in steps if isinstance(step, Post)}
+    todo, queues = [deque(steps) for steps in programs], [deque() for _ in programs]
+    remote = {step.message for steps in programs for step in steps if isinstance(step, Post)}
     made, delivered = set(), set()
 
     def can_take(step):
         if not isinstance(step, Post):
-            parcel = needs(step, last_stage)
-            return parcel is None or parcel in (delivered if parcel in remote else made)
+            message = needs(step, last_stage)
+            return message is None or message in (delivered if message in remote else made)
         # A receive cannot be posted before its header has said what to allocate.
-        return step.parcel in (delivered if step.verb == "release" else made)
+        return step.message in (delivered if step.verb == "release" else made)
 
     moved = True
     while moved:
@@ -38,23 +39,25 @@ def strict_link(plans, last_stage):
                 elif step.verb != "release":
                     queue.append(step)
             other = queues[queue[0].peer] if queue and queue[0].verb == "send" else None
-            if other and (other[0].verb, other[0].peer) == ("receive", rank):
-                if (parcel := queue.popleft().parcel) != other.popleft().parcel:
+            if other and (other[0].verb, other[0].peer) == ("recv", rank):
+                if (message := queue.popleft().message) != other.popleft().message:
                     return "wrong tensor"
-                delivered.add(parcel)
+                delivered.add(message)
                 moved = True
     return "deadlock" if any(todo) or any(queues) else "passed"
 
 
 def receive_just_before_use(schedule):
     """The control: the order that comes to mind first."""
-    last, plans = schedule.virtual_stages - 1, plan(schedule)
-    posts = {(step.verb, step.parcel): step for steps in plans for step in steps if isinstance(step, Post)}
+    last, programs = schedule.virtual_stages - 1, order_transfers(schedule)
+    posts = {
+        (step.verb, step.message): step for steps in programs for step in steps if isinstance(step, Post)
+    }
     return [
         [
             step
             for a in row
-            for step in (posts.get(("receive", needs(a, last))), a, posts.get(("send", produces(a, last))))
+            for step in (posts.get(("recv", needs(a, last))), a, posts.get(("send", produces(a, last))))
             if step
         ]
         for row in schedule.rows
@@ -67,9 +70,9 @@ def test_600_random_schedules_pass_and_the_control_fails():
         schedule = random_schedule(rng)
         last = schedule.virtual_stages - 1
         costs = bl.Costs([rng.choice((0, 1, 2.5)) for _ in range(last + 1)], comm=rng.choice((0, 3)))
-        for plans in (plan(schedule), plan(schedule, costs)):
-            ours[strict_link(plans, last)] += 1
-            ours[strict_link([forwards_only(steps) for steps in plans], last)] += 1
+        for programs in (order_transfers(schedule), order_transfers(schedule, costs)):
+            ours[strict_link(programs, last)] += 1
+            ours[strict_link([forwards_only(steps) for steps in programs], last)] += 1
         control[strict_link(receive_just_before_use(schedule), last)] += 1
     assert ours == {"passed": 2400}
     assert control["deadlock"] > 50 and control["wrong tensor"] > 50 and control["passed"] > 50
@@ -80,13 +83,13 @@ def test_every_named_schedule_passes(name):
     for stages in (1, 2, 3, 5):
         for microbatches in (2 * stages, 2 * stages + 1, 4 * stages):
             schedule = sized(name, stages, microbatches)
-            assert strict_link(plan(schedule), schedule.virtual_stages - 1) == "passed"
+            assert strict_link(order_transfers(schedule), schedule.virtual_stages - 1) == "passed"
 
 
 def test_each_send_is_waited_for_once_and_after_it_was_posted():
-    for steps in plan(random_schedule(random.Random(1))):
+    for steps in order_transfers(random_schedule(random.Random(1))):
         posts = [(step.verb, step.number) for step in steps if isinstance(step, Post)]
-        for number in {number for verb, number in posts if verb != "receive"}:
+        for number in {number for verb, number in posts if verb != "recv"}:
             assert [verb for verb, each in posts if each == number] == ["send", "release"]
 
 
@@ -114,11 +117,18 @@ def test_real_gloo_with_every_payload_blocking_and_untagged(seed, float64):
 
         calls = []
         dist.isend, dist.irecv = blocking(dist.isend), blocking(dist.irecv)
-        return [bl.run_step(layers, x, x, F.mse_loss, each, pace=APART).grads for each in schedules], len(
-            calls
-        )
+        grads = [bl.run_step(layers, x, x, F.mse_loss, each).grads for each in schedules]
+        return grads, len(calls)
 
     all_grads, calls = bl.launch(work, 3)[0]
     assert calls > 0
     for grads in all_grads:
         assert_close(grads, one_process(layers, x, x, F.mse_loss)[1])
+
+
+def test_the_manuals_worked_step_is_the_real_program():
+    table = re.findall(
+        r"^\| \d to \d \|(.*?)\|(.*?)\|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE
+    )
+    shown = [re.findall("`(.*?)`", "".join(column)) for column in zip(*table)]
+    assert shown == [list(map(str, program)) for program in order_transfers(bl.schedule("1f1b", 2, 2))]

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from helpers import assert_gone
 
 import bubblelab as bl
+from bubblelab.runtime.processes.pool import PRELOAD
 
 
 def add_up(ranks):
@@ -175,3 +176,10 @@ def test_importing_the_package_loads_neither_torch_nor_matplotlib():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "bubblelab.analysis.simulation" in loaded
     assert not {"torch", "matplotlib"} & set(loaded)
+
+
+def test_the_fork_server_has_imported_what_workers_need():
+    """A preload that fails is ignored by multiprocessing, and only makes every launch slow."""
+    wanted = {PRELOAD, "bubblelab.runtime.rank", "torch._dynamo"}
+    (missing,) = bl.launch(lambda rank, ranks: wanted - set(sys.modules), 1)
+    assert missing == set()

@@ -12,8 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ...runtime.processes.failures import WorkerError
-from ...runtime.processes.pickling import ship
-from ...runtime.processes.pool import Workers
+from ...runtime.processes.pool import Pool
 from ..exercise import TooSlow, Unanswered, Wrong
 from .guard import guarded, limit_memory
 
@@ -27,7 +26,7 @@ class Attempt:
     answer: bytes
     may_use: Sequence[str]
     timeout: float
-    _single: Workers | None = None
+    _single: Pool[None] | None = None
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """What the answer returns for these arguments."""
@@ -36,28 +35,28 @@ class Attempt:
     def run(self, script: Callable[[Any], Any]) -> Any:
         """What `script(answer)` returns. Calls share one worker, so they are cheap."""
         if not (self._single and self._single.close.alive):
-            self._single = Workers(1, "cpu")
+            self._single = Pool(1, "cpu")
         return self._on(self._single, lambda answer, rank, ranks: script(answer))[0]
 
     def launch(self, script: Callable[[Any, int, int], Any], ranks: int, deadlock: str = "") -> list[Any]:
         """What `script(answer, rank, ranks)` returns on each rank. `deadlock` is its likely cause."""
         assert ranks <= MAX_RANKS
-        with closing(Workers(ranks, "cpu")) as workers:
-            return self._on(workers, script, deadlock)
+        with closing(Pool[None](ranks, "cpu")) as pool:
+            return self._on(pool, script, deadlock)
 
     def close(self) -> None:
         if self._single:
             self._single.close()
 
-    def _on(self, workers: Workers, script: Callable, deadlock: str = "") -> list[Any]:
-        job = ship(partial(_job, script, self.answer, self.may_use), "The check")
+    def _on(self, pool: Pool[None], script: Callable, deadlock: str = "") -> list[Any]:
+        job = partial(_job, script, self.answer, self.may_use)
         try:
-            return workers.run([job] * workers.ranks, self.timeout)
+            return pool.run([job] * pool.ranks, self.timeout, "The check")
         except WorkerError as error:
-            raise _explained(error, workers.ranks, self.timeout, deadlock) from None
+            raise _explained(error, pool.ranks, self.timeout, deadlock) from None
 
 
-def _job(script: Callable, answer: bytes, may_use: Sequence[str], state: dict[str, Any]) -> Any:
+def _job(script: Callable, answer: bytes, may_use: Sequence[str], resident: None) -> Any:
     limit_memory()
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)

@@ -15,8 +15,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...runtime.processes.failures import WorkerError
-from ...runtime.processes.pickling import ship
-from ...runtime.processes.pool import Workers
+from ...runtime.processes.pickling import pickled
+from ...runtime.processes.pool import Pool
 from ..checking.guard import limit_memory
 from ..lab import Lab, is_stub
 from .notebook import Notebook
@@ -24,6 +24,8 @@ from .notebook import Notebook
 DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
 MAX_LOSSES = 3  # after this many lost workers, only definitions and imports are still run
 TIMING_MAGIC = re.compile(r"\A%%(time|capture|prun)\b.*")
+
+Namespace = dict[str, Any]  # the notebook's global names
 
 
 class Statement(NamedTuple):
@@ -54,8 +56,9 @@ def extract(
     for losses in range(1, 2 * MAX_LOSSES + 1):
         running: list[Statement] = []
         try:
-            with closing(Workers(1, "cpu")) as worker:
-                _run_all(partial(_ask, worker, timeout), statements, running, names, seed, result)
+            with closing(Pool[Namespace](1, "cpu")) as worker:
+                worker.build([_new_namespace], timeout, "The namespace")
+                _run_all(worker, timeout, statements, running, names, seed, result)
             break
         except WorkerError as error:
             result.timed_out |= error.kind == "timeout"
@@ -70,7 +73,8 @@ def extract(
 
 
 def _run_all(
-    ask: Any,
+    worker: Pool[Namespace],
+    timeout: float,
     statements: list[Statement],
     running: list[Statement],
     names: list[str],
@@ -83,19 +87,15 @@ def _run_all(
         for statement in statements:
             if not again or errors.get(statement, "").startswith("NameError"):
                 running[:] = [statement]
-                errors[statement] = ask(_execute, statement.code, seed)
+                errors[statement] = worker.run([partial(_execute, statement.code, seed)], timeout)[0]
     running.clear()
     result.notes += [f"The code at {s.place} raised {error}" for s, error in errors.items() if error]
     for name in names:
-        answer = ask(_answer, name)
+        (answer,) = worker.run([partial(_answer, name)], timeout)
         if isinstance(answer, bytes):
             result.answers[name] = answer
         elif answer:
             result.notes.append(answer)
-
-
-def _ask(worker: Workers, timeout: float, job: Any, *arguments: Any) -> Any:
-    return worker.run([ship(partial(job, *arguments), "The job")], timeout)[0]
 
 
 def _statements(cell: str, text: str, notes: list[str]) -> Iterator[Statement]:
@@ -117,26 +117,29 @@ def _statements(cell: str, text: str, notes: list[str]) -> Iterator[Statement]:
                 )
 
 
-def _execute(code: bytes, seed: int, state: dict[str, Any]) -> str:
+def _new_namespace() -> Namespace:
+    """In the worker."""
+    limit_memory()
+    setattr(Lab, "check", lambda *args, **kwargs: None)  # noqa: B010  (the grader does the checking)
+    return {"__name__": "__main__"}
+
+
+def _execute(code: bytes, seed: int, namespace: Namespace) -> str:
     """In the worker. Returns the error, if any."""
-    if "names" not in state:
-        limit_memory()
-        setattr(Lab, "check", lambda *args, **kwargs: None)  # noqa: B010  (the grader does the checking)
-        state["names"] = {"__name__": "__main__"}
     try:
-        exec(marshal.loads(code), state["names"])
+        exec(marshal.loads(code), namespace)
     except BaseException as error:
         return f"{type(error).__name__}: {error}"[:200]
     finally:
-        if isinstance(lab := state["names"].get("lab"), Lab):
+        if isinstance(lab := namespace.get("lab"), Lab):
             lab.seed = seed
     return ""
 
 
-def _answer(name: str, state: dict[str, Any]) -> bytes | str:
-    """In the worker. The shipped answer, or why there is none."""
-    answer = state.get("names", {}).get(name)
+def _answer(name: str, namespace: Namespace) -> bytes | str:
+    """In the worker. The pickled answer, or why there is none."""
+    answer = namespace.get(name)
     try:
-        return ship(answer, name) if callable(answer) and not is_stub(answer) else ""
+        return pickled(answer, name) if callable(answer) and not is_stub(answer) else ""
     except ValueError as error:
         return str(error)

@@ -71,7 +71,7 @@ def killed(rank: int, exit_code: int | None) -> WorkerError:
     return WorkerError(f"The process of rank {rank} {how}.{hints.get(-code, '')}", "killed", rank)
 
 
-def stuck(kind: str, opening: str, statuses: Mapping[int, Status | None], ranks: int) -> WorkerError:
+def unfinished(kind: str, opening: str, statuses: Mapping[int, Status | None], ranks: int) -> WorkerError:
     """Where each rank is. `statuses` holds the ranks that have not finished."""
     report = [opening]
     for rank in range(ranks):

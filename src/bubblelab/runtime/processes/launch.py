@@ -1,5 +1,6 @@
 """Run one function on several processes."""
 
+import pickle
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -8,8 +9,8 @@ from typing import Any
 import torch.distributed as dist
 
 from ...arguments import require_positive, takes
-from .pickling import ship
-from .pool import Workers
+from .pickling import pickled
+from .pool import Pool
 
 
 def launch(
@@ -23,10 +24,11 @@ def launch(
     if not takes(fn, 2):
         raise ValueError(f"launch needs a function of (rank, world_size); got {fn!r:.80}.")
     require_positive("timeout", timeout)
-    job = ship(partial(_call, fn), "The function")
-    with closing(Workers(ranks, device)) as workers:
-        return workers.run([job] * workers.ranks, timeout)
+    job = partial(_call, pickled(fn, "The function"))  # refused before any process starts
+    with closing(Pool[None](ranks, device)) as pool:
+        return pool.run([job] * pool.ranks, timeout)
 
 
-def _call(fn: Callable[[int, int], Any], state: dict[str, Any]) -> Any:
+def _call(function: bytes, resident: None) -> Any:
+    fn = pickle.loads(function)
     return fn(dist.get_rank(), dist.get_world_size())

@@ -8,10 +8,9 @@ import psutil
 
 from ...arguments import require_count
 
-BYTES_PER_RANK = (
-    64 * 2**20
-)  # an idle worker's own memory, with room to spare; it shares torch with the others
-MAX_RANKS = 128  # gloo connects every pair of ranks, which runs out of file descriptors beyond this
+# An idle worker's own memory, with room to spare; it shares torch with the others.
+BYTES_PER_RANK = 64 * 2**20
+MAX_WORKERS = 128  # gloo connects every pair of ranks, which runs out of file descriptors beyond this
 
 
 def cores() -> int:
@@ -31,8 +30,9 @@ def free_memory() -> int:
 
 
 def require_ranks(ranks: int) -> int:
-    ranks, free = require_count("ranks", ranks), free_memory()
-    most = min(MAX_RANKS, max(1, free // BYTES_PER_RANK))
+    ranks = require_count("ranks", ranks)
+    free = free_memory()
+    most = min(MAX_WORKERS, max(1, free // BYTES_PER_RANK))
     if ranks > most:
         raise ValueError(
             f"{ranks:,} ranks are too many: this machine, with {free / 2**30:.1f} GiB of memory free, "

@@ -21,7 +21,9 @@ class Relay:
     """One stream of one worker, seen from the parent."""
 
     def __init__(self, folder: Path, rank: int, stream: str) -> None:
-        self.rank, self.stream, self.path = rank, stream, folder / f"{rank}.{stream}"
+        self.rank = rank
+        self.stream = stream
+        self.path = folder / f"{rank}.{stream}"
         self.path.touch()
         self.shown = 0
 

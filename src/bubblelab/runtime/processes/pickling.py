@@ -20,7 +20,7 @@ class Pickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
-def ship(value: Any, what: str) -> bytes:
+def pickled(value: object, what: str) -> bytes:
     """cloudpickle sends what a cell defined by value, so workers always get the newest definition."""
     file = io.BytesIO()
     try:

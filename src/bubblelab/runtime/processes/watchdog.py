@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .failures import Status, lines_of
+from .failures import Line, Status, lines_of
 
 HEARTBEAT = 0.25  # seconds
 
@@ -24,7 +24,7 @@ class Watchdog:
         self.report = report
         self.busy = False
         self.waiting: tuple[str] | None = None  # a new tuple for each wait, so that `is` tells waits apart
-        self.purposes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self.purposes: weakref.WeakKeyDictionary[dist.Work, str] = weakref.WeakKeyDictionary()
 
     def start(self) -> None:
         self._note_peer("send", "waits to send to")
@@ -41,7 +41,7 @@ class Watchdog:
     def _note_peer(self, method: str, purpose: str) -> None:
         post = getattr(dist.ProcessGroup, method)
 
-        def noted(group: Any, tensors: Any, peer: int, *tag: Any, **options: Any) -> Any:
+        def noted(group: dist.ProcessGroup, tensors: list, peer: int, *tag: int, **options: Any) -> dist.Work:
             rank = dist.get_global_rank(group, peer) if 0 <= peer < group.size() else None
             if rank is None or rank == dist.get_rank():
                 raise ValueError(
@@ -57,7 +57,7 @@ class Watchdog:
     def _note_waits(self) -> None:
         wait = dist.Work.wait
 
-        def noted(work: Any, *args: Any, **options: Any) -> Any:
+        def noted(work: dist.Work, *args: Any, **options: Any) -> bool:
             self.waiting = (self.purposes.get(work, "waits for the other ranks"),)
             try:
                 return wait(work, *args, **options)
@@ -67,17 +67,20 @@ class Watchdog:
         dist.Work.wait = noted  # type: ignore[method-assign, assignment]
 
     def _beat(self, parent: int) -> None:
-        before, cpu_before = None, 0.0
+        before = None
+        cpu_before = 0.0
         while not multiprocessing.connection.wait([parent], HEARTBEAT):
-            waiting, cpu = self.waiting, time.process_time()
+            waiting = self.waiting
+            cpu = time.process_time()
             # A large message on its way keeps gloo's thread busy; that is no deadlock.
             still = waiting is not None and waiting is before and cpu - cpu_before < HEARTBEAT / 8
-            before, cpu_before = waiting, cpu
+            before = waiting
+            cpu_before = cpu
             if self.busy:
                 self.report(Status(_main_lines(), waiting[0] if waiting else "", still))
         os.killpg(0, signal.SIGKILL)
 
 
-def _main_lines() -> list:
+def _main_lines() -> list[Line]:
     frame = sys._current_frames()[threading.main_thread().ident or 0]
     return lines_of(reversed(list(traceback.walk_stack(frame))))

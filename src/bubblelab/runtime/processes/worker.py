@@ -9,15 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from ..devices import Hardware, join_group
-from .failures import Failure
+from .failures import Failure, Status
 from .output import redirect
-from .pickling import ship
+from .pickling import pickled
 from .watchdog import Watchdog
 
 
@@ -33,44 +33,54 @@ class Setup:
     seed: int
 
 
+class Job(NamedTuple):
+    function: bytes
+    builds: bool  # it makes the worker's resident object; any other job is called with that object
+
+
 def serve(rank: int, setup: Setup, parent: Connection) -> None:
     os.setpgid(0, 0)  # Ctrl-C then reaches only the parent, and one signal ends this rank and its children
     multiprocessing.current_process().daemon = False  # a DataLoader may start workers of its own
     redirect(setup.folder, rank)
     lock = threading.Lock()
 
-    def tell(news: Any) -> None:
+    def tell(news: Status | Failure | bytes) -> None:
         with lock, suppress(OSError):
             parent.send(news)
 
     watchdog = Watchdog(tell)
     watchdog.start()
-    state: dict[str, Any] = {}
+    resident = None
+    errors = []  # their frames hold pending sends, and dropping those upsets other ranks
     # A rank stays alive after it finishes or fails, so that its neighbours never see a closed connection.
     while True:
-        job = parent.recv_bytes()
+        job: Job = parent.recv()
         watchdog.busy = True
+        answer: Failure | bytes
         try:
             if not dist.is_initialized():
                 _join(rank, setup)
-            run, job = pickle.loads(job), b""
-            answer: Any = _packed(run(state))
+            function = pickle.loads(job.function)
+            job = job._replace(function=b"")  # it may be a whole stage's weights
+            if job.builds:
+                resident = function()
+                answer = pickled(None, "The result")
+            else:
+                answer = pickled(function(resident), "The result")
         except BaseException as error:
             answer = Failure.of(error)
-            state["error"] = error  # its frames hold pending sends, and dropping those upsets other ranks
+            errors.append(error)
         watchdog.busy = False
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(ValueError):
-                stream.flush()
+        _flush_output()
         tell(answer)
-        run = answer = None
+        function = None
+        del answer
 
 
-def _packed(result: Any) -> bytes:
-    try:
-        return pickle.dumps(result)  # several times quicker, and enough for a trace
-    except Exception:
-        return ship(result, "The result")
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(ValueError):
+            stream.flush()
 
 
 def _join(rank: int, setup: Setup) -> None:

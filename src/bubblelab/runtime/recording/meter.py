@@ -19,7 +19,8 @@ class Meter:
         if tensor.layout != torch.strided or isinstance(tensor, nn.Parameter):
             return
         storage = tensor.untyped_storage()
-        key, size = id(storage), storage.nbytes()
+        key = id(storage)
+        size = storage.nbytes()
         if (
             key not in self.alive
             and storage not in self.ignored
@@ -31,7 +32,8 @@ class Meter:
 
     def take_peak(self) -> int:
         """The highest level since the last call."""
-        peak, self.peak = self.peak, self.bytes
+        peak = self.peak
+        self.peak = self.bytes
         return peak
 
     def watching(self) -> torch.autograd.graph.saved_tensors_hooks:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...analysis.costs import Costs
-from ...analysis.trace import Event, MemorySample, Trace, Transfer
+from ...analysis.trace import Event, Kind, MemorySample, Trace, Transfer
 from ...schedules.actions import KINDS, Action
 from ..devices import current_hardware, device
 from ..processes.machine import warn_if_crowded
@@ -49,7 +49,8 @@ class Recorder:
             raise ValueError(f"An action's kind is one of {', '.join(KINDS)}; got {kind!r}.")
         action = Action(stage, kind, microbatch)
         self._let_gpu_finish()
-        start, self._due = self._clock.mark(), now() + self._duration(action)
+        start = self._clock.mark()
+        self._due = now() + self._duration(action)
         with self._meter.watching() if self._meter else nullcontext():
             yield
         self._let_gpu_finish()
@@ -69,8 +70,8 @@ class Recorder:
         seconds = self._clock.seconds
         events = tuple(Event(self.rank, a, seconds(start), seconds(end)) for a, start, end in self._events)
         memory = tuple(MemorySample(self.rank, seconds(mark), level) for mark, level in self._levels)
-        kind = "paced" if self.pace else "measured"
-        return Trace(kind, "custom", events, self._transfers(), memory, str(current_hardware()))  # type: ignore[arg-type]
+        kind: Kind = "paced" if self.pace else "measured"
+        return Trace(kind, "custom", events, self._transfers(), memory, str(current_hardware()))
 
     def _transfers(self) -> tuple[Transfer, ...]:
         return ()
@@ -78,8 +79,10 @@ class Recorder:
     def _duration(self, action: Action) -> float:
         if not self.pace:
             return 0.0
-        costs, scales = self._durations[action.kind], self.pace.microbatch_scale
-        return costs[action.stage if len(costs) > 1 else 0] * (scales[action.microbatch] if scales else 1)
+        by_stage = self._durations[action.kind]
+        cost = by_stage[action.stage] if len(by_stage) > 1 else by_stage[0]
+        scales = self.pace.microbatch_scale
+        return cost * scales[action.microbatch] if scales else cost
 
     def _let_gpu_finish(self) -> None:
         if self.pace and device().type == "cuda":
