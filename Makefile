@@ -8,7 +8,7 @@ DEV := .venv/.dev
 endif
 PYTEST = BUBBLELAB_DEVICE=cpu $(BIN)/pytest -n 2
 
-.PHONY: lab demo test test-slow lint lessons labs book bench
+.PHONY: lab demo test test-slow lint lint-js lessons labs book bench npm-packages
 
 lab: $(BASE)  ## open your own copy of the course, in work/
 	$(BIN)/bubblelab init work
@@ -22,7 +22,7 @@ test: lint
 	HF_HUB_OFFLINE=1 HF_HOME=build/no-models $(PYTEST) --dist loadfile --nbval --nbval-current-env notebooks solutions
 	$(PYTEST) --dist loadgroup
 
-test-slow: $(DEV)
+test-slow: $(DEV) npm-packages
 	$(PYTEST) --dist loadgroup -m slow
 
 lint: $(DEV)
@@ -31,17 +31,26 @@ lint: $(DEV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+lint-js: npm-packages
+	node_modules/.bin/eslint --max-warnings 0 .
+	node_modules/.bin/tsc
+
 lessons: $(DEV)  ## run the lessons again and save their outputs
 	$(BIN)/python tools/run_lessons.py $(ARGS)
 
 labs: $(DEV)  ## generate labs/ from solutions/
 	$(BIN)/python tools/make_labs.py
 
-book: $(DEV)  ## the lessons and the manual as a static site, in site/
+book: $(DEV) npm-packages  ## the lessons and the manual as a static site, in site/
 	$(BIN)/sphinx-build -q -W -c docs . $(SITE)
 
-bench: $(BASE)  ## the figures of docs/benchmarks.md; close other programs first
+bench: $(DEV) npm-packages  ## the figures of docs/benchmarks.md; close other programs first
 	@for name in step_time launch pacing explorer simulate grading memory; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+
+# Pyodide and MathJax for the book, axe for the browser tests, and the checkers of JavaScript.
+npm-packages:
+	@command -v npm >/dev/null || { echo "make $(MAKECMDGOALS) needs Node.js 20 or later, with npm. make lab and make test do not." >&2; exit 1; }
+	@cmp -s package-lock.json node_modules/.installed || { npm ci --no-audit --no-fund && cp package-lock.json node_modules/.installed; }
 
 .venv/.base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "bubblelab needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -12,3 +12,13 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: make test
+  javascript:
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-node@v4
+        with:
+          node-version: "22"
+          cache: npm
+      - run: make lint-js
