@@ -1,41 +1,21 @@
 """What happened in one step, whether simulated or run."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from numbers import Real
+from typing import Literal
 
-from ..schedules.actions import Action
+from ..arguments import require_count
 from ..schedules.catalog import title
 from ..schedules.memory import held_after_each
 from ..schedules.schedule import Schedule
+from .causes import Wait, find_critical_path, waits
+from .events import Event, MemorySample, Transfer
 
 Kind = Literal["simulated", "measured", "paced"]
 KIND_LABELS = {"simulated": "simulated", "measured": "measured", "paced": "measured with paced compute"}
-
-
-class Event(NamedTuple):
-    rank: int
-    action: Action
-    start: float
-    end: float
-
-
-class Transfer(NamedTuple):
-    """The result of `action` on its way between two ranks. In a real run it ends when `target` takes it."""
-
-    source: int
-    target: int
-    action: Action
-    start: float
-    end: float
-    bytes: float
-
-
-class MemorySample(NamedTuple):
-    rank: int
-    time: float
-    bytes: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -113,6 +93,30 @@ class Trace:
         if not self.memory:
             raise ValueError(f"This {self.kind} trace has no measured bytes; peak_activations gives counts.")
         return [max((s.bytes for s in self.memory if s.rank == r), default=0) for r in range(len(self.rows))]
+
+    def why(self, rank: int, time: float) -> Wait | None:
+        """What `rank` waits for at `time`; None if it is busy or has finished."""
+        if require_count("rank", rank, least=0) >= len(self.rows):
+            raise ValueError(f"This trace has ranks 0 to {len(self.rows) - 1}; got {rank}.")
+        if not isinstance(time, Real) or not float(time) >= 0:
+            raise ValueError(f"time must be a number, 0 or more; got {time!r}.")
+        gaps = self._waits_by_rank[rank]
+        begun = bisect_right(gaps, time, key=lambda wait: wait.start)
+        if begun > 0 and time < gaps[begun - 1].end:
+            return gaps[begun - 1]
+        return None
+
+    @cached_property
+    def _waits_by_rank(self) -> list[list[Wait]]:
+        by_rank: list[list[Wait]] = [[] for _ in self.rows]
+        for wait in waits(self):
+            by_rank[wait.rank].append(wait)
+        return by_rank
+
+    @cached_property
+    def critical_path(self) -> tuple[Event, ...]:
+        """The events, first to last, that set the makespan: each one held up the next."""
+        return find_critical_path(self)
 
     @property
     def label(self) -> str:

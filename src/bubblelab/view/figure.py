@@ -1,4 +1,4 @@
-"""The course's colours, and a figure that shows itself in a notebook without pyplot."""
+"""A figure in the course's style that shows itself in a notebook without pyplot."""
 
 import base64
 import io
@@ -12,33 +12,14 @@ from matplotlib.colors import to_rgb
 from numpy.typing import ArrayLike
 from PIL import Image
 
-Colour = tuple[float, float, float]
+from .palette import BLUE, CYCLE, FAINT, GREEN, HUES, INK, MUTED, ORANGE, PINK, RED, RULE, SKY, Colour, shade
 
-# Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
-BLUE = "#0072B2"
-ORANGE = "#E69F00"
-GREEN = "#009E73"
-RED = "#D55E00"
-PINK = "#CC79A7"
-SKY = "#56B4E9"
-# Greys, from the darkest.
-INK = "#1F2933"
-MUTED = "#616E7C"
-RULE = "#C3CAD2"
-FAINT = "#ECEFF2"
-
-HUES = {"F": BLUE, "B": ORANGE, "I": ORANGE, "W": GREEN}
-CYCLE = (BLUE, ORANGE, GREEN, PINK, SKY, RED, INK)
+# Notebooks import the colours from here.
+__all__ = ["BLUE", "CYCLE", "FAINT", "GREEN", "HUES", "INK"]
+__all__ += ["MUTED", "ORANGE", "PINK", "RED", "RULE", "SKY", "Colour", "shade", "Figure", "figure"]
 
 WIDTH = 9.6  # inches; fills a notebook's output area on a laptop
 CSS_DPI = 96
-
-
-def shade(kind: str, chunk: int = 0, chunks: int = 1) -> Colour:
-    """The kind's hue: in full for a rank's first chunk, and paler for each later one."""
-    white = chunk * min(0.55, 0.7 / max(1, chunks - 1))
-    red, green, blue = (part + (1 - part) * white for part in to_rgb(HUES[kind]))
-    return red, green, blue
 
 
 def ink_on(fills: ArrayLike) -> np.ndarray:

@@ -5,17 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from matplotlib.legend import Legend
 from matplotlib.patches import Patch
 
 from ...analysis.trace import Event, Trace
 from ...schedules.actions import KINDS
-from ..figure import INK, Colour, Figure, ink_on, shade
+from ..figure import INK, MUTED, Colour, Figure, ink_on, shade
+from ..palette import KIND_NAMES
 from .marks import DIGIT_WIDTH, add_boxes, add_labels
 
+FADE = 0.72  # of the way to white
 BOX_HEIGHT = 0.84  # of a row
 SMALLEST_TEXT, LARGEST_TEXT = 5.5, 9.0  # points
-KIND_NAMES = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
 
 
 def heading(trace: Trace) -> str:
@@ -44,8 +46,11 @@ def frame(ax: Axes, ranks: int, until: float) -> None:
     ax.spines["left"].set_visible(False)
 
 
-def draw_events(ax: Axes, events: Sequence[Event]) -> None:
-    """Draw on axes that already have their place and frame, which decide what text fits."""
+def draw_events(ax: Axes, events: Sequence[Event], lit: int | None = None) -> None:
+    """Draw on axes that already have their place and frame, which decide what text fits.
+
+    With `lit`, all other micro-batches fade.
+    """
     if not events:
         return
     ranks, actions, starts, ends = zip(*events)
@@ -58,6 +63,11 @@ def draw_events(ax: Axes, events: Sequence[Event]) -> None:
     chunks = 1 + max(chunk_of.values())
     palette = np.array([[shade(each, chunk, chunks) for chunk in range(chunks)] for each in KINDS])
     fills = palette[kind, [chunk_of[pair] for pair in zip(ranks, stages)]]
+    inks = ink_on(fills)
+    if lit is not None:
+        others = np.array(microbatches) != lit
+        fills[others] += FADE * (1 - fills[others])
+        inks[others] = to_rgb(MUTED)
 
     across, down = points_per_unit(ax)
     widths = (end - start) * across
@@ -77,7 +87,7 @@ def draw_events(ax: Axes, events: Sequence[Event]) -> None:
         size = min(LARGEST_TEXT, *legible.values())
         fits = np.flatnonzero(np.isin(kind, list(legible)) & (room >= 0.85 * size))
         numbers = [str(microbatches[i]) for i in fits]
-        add_labels(ax, numbers, (start + end)[fits] / 2, rank[fits], size, ink_on(fills[fits]))
+        add_labels(ax, numbers, (start + end)[fits] / 2, rank[fits], size, inks[fits])
 
 
 def chunk_numbers(holdings: Iterable[tuple[int, int]]) -> dict[tuple[int, int], int]:

@@ -7,9 +7,11 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
+from ...analysis.causes import producers
 from ...analysis.costs import Costs
 from ...analysis.simulation import time_order
 from ...analysis.trace import Event, Trace
+from ...arguments import require_count
 from ...schedules.actions import Action, ScheduleError
 from ...schedules.dependencies import runnable_order
 from ...schedules.limits import MAX_ACTIONS
@@ -43,9 +45,17 @@ LEGEND = 0.36
 FAULT_STYLE: dict[str, Any] = {"facecolor": "none", "edgecolor": "#B00020", "linewidth": 2.2}
 
 
-def plot(*traces: Trace | Iterable[Trace], faults: Iterable[Fault] = ()) -> Figure:
-    """One timeline for each trace, top to bottom. `faults` are (rank, action) pairs to outline."""
+def plot(
+    *traces: Trace | Iterable[Trace], faults: Iterable[Fault] = (), microbatch: int | None = None
+) -> Figure:
+    """One timeline for each trace, top to bottom.
+
+    `faults` are (rank, action) pairs to outline. `microbatch` is one to follow: the others fade, and arrows
+    show its messages.
+    """
     shown = as_traces(traces)
+    if microbatch is not None:
+        _require_microbatch(microbatch, shown)
     faults = set(faults)
     groups = time_groups(shown)
     # Neighbours on one time axis need its label only once.
@@ -53,6 +63,8 @@ def plot(*traces: Trace | Iterable[Trace], faults: Iterable[Fault] = ()) -> Figu
     heights = [rows_height(max(1, len(trace.rows))) for trace in shown]
     height = sum(heights) + len(shown) * (TITLE + TICKS) + labelled.count(True) * AXIS_LABEL + LEGEND
     alt = " ".join(f"Timeline by rank of {heading(t)}; the bubble is {t.bubble:.1%}." for t in shown)
+    if microbatch is not None:
+        alt += f" Micro-batch {microbatch} is picked out, with arrows for its messages."
     fig = figure(alt, WIDTH, height)
     fig.set_layout_engine("none")
 
@@ -68,7 +80,9 @@ def plot(*traces: Trace | Iterable[Trace], faults: Iterable[Fault] = ()) -> Figu
         ax.set_title(f"{heading(trace)}, bubble {trace.bubble:.1%}", x=0, ha="left", fontsize=10.5, color=INK)
         if has_label:
             ax.set_xlabel(time_label(group), fontsize=9, color=MUTED, labelpad=2)
-        draw_events(ax, trace.events)
+        draw_events(ax, trace.events, lit=microbatch)
+        if microbatch is not None:
+            _draw_messages(ax, trace, microbatch)
         _outline(ax, _at_fault(trace.events, faults))
     handles = [Patch(label="at fault", **FAULT_STYLE)] if faults else []
     add_legend(fig, key(shown), *handles)
@@ -147,6 +161,21 @@ def time_groups(traces: Sequence[Trace]) -> list[list[Trace]]:
 
 def time_label(group: Iterable[Trace]) -> str:
     return "time (time units)" if all(trace.kind == "simulated" for trace in group) else "time (seconds)"
+
+
+def _require_microbatch(microbatch: int, traces: Sequence[Trace]) -> None:
+    most = max(trace.schedule.microbatches for trace in traces)
+    if require_count("microbatch", microbatch, least=0) >= most:
+        raise ValueError(f"There is no micro-batch {microbatch}; choose from 0 to {most - 1}.")
+
+
+def _draw_messages(ax: Axes, trace: Trace, microbatch: int) -> None:
+    """An arrow from the end of an action to the start of the one on another rank that needs its result."""
+    style = {"arrowstyle": "-|>", "color": INK, "linewidth": 1.1, "shrinkA": 0, "shrinkB": 0}
+    for event, producer in producers(trace).items():
+        if event.action.microbatch == microbatch and producer.rank != event.rank:
+            tail = (producer.end, producer.rank)
+            ax.annotate("", (event.start, event.rank), tail, arrowprops=style, zorder=6, gid="message")
 
 
 def _comparable(a: Trace, b: Trace) -> bool:

@@ -1,0 +1,131 @@
+"""Why a rank waits, and which chain of actions sets the length of a step. For any trace, simulated or run."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from ..schedules.actions import Action
+from ..schedules.dependencies import MessageId, needs, produces
+from .events import Event, Transfer
+
+if TYPE_CHECKING:
+    from .trace import Trace
+
+Link = tuple[int, int]  # from one rank to another
+ROUNDING = 1e-9  # of the makespan
+
+
+@dataclass(frozen=True)
+class Wait:
+    """One gap in a rank's row."""
+
+    rank: int
+    start: float
+    end: float
+    action: Action  # what the rank runs next
+    needs: (
+        Action | None
+    )  # whose result that needs; None if it needs no message, or its maker was not recorded
+    source: int | None  # the rank that runs `needs`
+    sentence: str
+
+    def __str__(self) -> str:
+        return self.sentence
+
+
+def producers(trace: "Trace") -> dict[Event, Event]:
+    """For each event that needs a message, the event that made it."""
+    last_stage = trace.schedule.virtual_stages - 1
+    made: dict[MessageId, list[Event]] = defaultdict(list)
+    for event in trace.events:
+        if message := produces(event.action, last_stage):
+            made[message].append(event)
+    found = {}
+    for event in trace.events:
+        message = needs(event.action, last_stage)
+        if message in made and made[message]:  # a trace of several steps has each message several times
+            found[event] = made[message].pop(0)
+    return found
+
+
+def waits(trace: "Trace") -> list[Wait]:
+    """Every gap before an action, rank by rank."""
+    producer_of = producers(trace)
+    last_stage = trace.schedule.virtual_stages - 1
+    found = []
+    for rank, row in enumerate(trace.rows):
+        free: float = 0
+        for event in row:
+            if event.start - free > ROUNDING * trace.makespan:
+                producer = producer_of.get(event)
+                needed = producer.action if producer else None
+                source = producer.rank if producer else None
+                sentence = _sentence(event, producer, free, last_stage, trace.kind == "simulated")
+                found.append(Wait(rank, free, event.start, event.action, needed, source, sentence))
+            free = max(free, event.end)
+    return found
+
+
+def _sentence(event: Event, producer: Event | None, free: float, last_stage: int, simulated: bool) -> str:
+    rank, action = event.rank, event.action
+    result = "activation" if action.kind == "F" else "gradient"
+    result = f"the {result} of micro-batch {action.microbatch}"
+    if producer is None and needs(action, last_stage):
+        return f"Rank {rank} runs {action} next, which needs {result}; what makes that is not in this trace."
+    if producer is None or producer.rank == rank:
+        return (
+            f"Rank {rank} runs {action} next, which needs nothing from another rank. "
+            "The time goes to what lies between actions, such as sending."
+        )
+    waiting = f"Rank {rank} waits for {producer.action} from rank {producer.rank}: {action} needs {result}."
+    if producer.end > free:
+        return waiting
+    if simulated:
+        return f"{waiting} It has been sent, and is still on the link."
+    return f"{waiting} It was ready before this gap, so the time goes to messages and the runtime."
+
+
+def find_critical_path(trace: "Trace") -> tuple[Event, ...]:
+    """Walk back from the end, each time to whichever came later: the rank's last action, or the input."""
+    if not trace.events:
+        return ()
+    before = {id(later): earlier for row in trace.rows for earlier, later in pairwise(row)}
+    inputs = _simulated_inputs(trace) if trace.kind == "simulated" else _measured_inputs(trace)
+    event: Event | None = max(reversed(trace.events), key=lambda each: each.end)
+    path: dict[int, Event] = {}
+    while event and id(event) not in path:  # only an impossible trace leads in a circle
+        path[id(event)] = event
+        earlier = before.get(id(event))
+        arrival, producer = inputs.get(event, (0.0, None))
+        held_up = producer is not None and (earlier is None or arrival > earlier.end)
+        event = producer if held_up else earlier
+    return tuple(reversed(path.values()))
+
+
+def _simulated_inputs(trace: "Trace") -> dict[Event, tuple[float, Event]]:
+    """When each input arrived, and the event that set that time: on a busy link, the head of the queue."""
+    queues: dict[Link, list[Transfer]] = defaultdict(list)
+    for transfer in trace.transfers:
+        queues[transfer.source, transfer.target].append(transfer)
+    arrivals: dict[Action, tuple[float, Action]] = {}
+    for queue in queues.values():
+        head = queue[0]
+        unhindered = head.end - head.start
+        for transfer in queue:
+            if transfer.end - transfer.start <= unhindered + ROUNDING * trace.makespan:
+                head = transfer
+            arrivals[transfer.action] = transfer.end, head.action
+    events = {event.action: event for event in trace.events}
+    inputs = {}
+    for event, producer in producers(trace).items():
+        arrival, cause = arrivals.get(producer.action, (producer.end, producer.action))
+        inputs[event] = arrival, events[cause]
+    return inputs
+
+
+def _measured_inputs(trace: "Trace") -> dict[Event, tuple[float, Event]]:
+    """A run does not see a message arrive, so each is taken to be as quick as the quickest."""
+    producer_of = {event: made for event, made in producers(trace).items() if made.rank != event.rank}
+    delay = min((event.start - producer.end for event, producer in producer_of.items()), default=0.0)
+    return {event: (producer.end + max(0.0, delay), producer) for event, producer in producer_of.items()}
