@@ -7,6 +7,7 @@ channels:
 dependencies:
   - python>=3.11,<3.14
   - pytorch-cpu>=2.10
+  - anywidget>=0.9.18
   - cloudpickle>=3.0
   - ipywidgets>=8.1
   - jupyterlab>=4.2

@@ -1,0 +1,113 @@
+"""An app as a notebook's widget: static/ draws its pages, and sends its events back."""
+
+import json
+from collections.abc import Callable
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import numpy as np
+from IPython.display import DisplayHandle, display
+from PIL import Image
+from traitlets import Dict, Unicode
+
+from ..figure import MUTED, Figure, bundle, figure
+from .apps.base import App, Json
+from .apps.blocks import notes_block
+
+STATIC = Path(__file__).with_name("static")
+STILL_LINE = "A still picture. In a notebook, run its cell to make it live."
+
+# Where a widget has lost its kernel, JupyterLab prints "model not found" and ignores the output's picture.
+# So a second output holds the picture again, and shows it in the widget's place whenever that is not live.
+STAND_IN = """<style>
+.jp-OutputArea-child:has(.bl-stand-in),
+.jp-OutputArea-child:has(+ * .bl-stand-in):not(:has(.bl-live)) { display: none; }
+.jp-OutputArea-child:not(:has(.bl-live)) + .jp-OutputArea-child:has(.bl-stand-in) { display: flex; }
+.jp-OutputArea-child .bl-stand-in { display: block; }
+</style><div class="bl-stand-in" hidden>%s<p>Run this cell to make the picture live.</p></div>"""
+
+
+class LiveWidget(anywidget.AnyWidget):
+    """`still()` draws the app as it stands, or returns None. It is called only when the widget is shown."""
+
+    # anywidget loads one module, so widget.js is handed the sources of the others.
+    _esm = (STATIC / "widget.js").read_text(encoding="utf-8")
+    _css = "\n".join(path.read_text(encoding="utf-8") for path in sorted(STATIC.glob("*.css")))
+    _modules = Dict({path.name: path.read_text(encoding="utf-8") for path in STATIC.glob("*.js")}).tag(
+        sync=True
+    )
+    _page = Unicode().tag(sync=True)  # JSON as text, which ipywidgets sends without walking through it
+
+    def __init__(self, app: App, still: Callable[[], Figure | None]) -> None:
+        self.app = app
+        self._still = still
+        self._pages_sent = 0
+        self._stand_ins: list[tuple[DisplayHandle, str]] = []
+        super().__init__(_page=json.dumps(app.page()))
+        app.redraw = self.redraw
+        self.on_msg(self._receive)
+
+    def handle(self, name: str, value: Any = None) -> None:
+        """Do what the page's control called `name` does."""
+        self.app.handle(name, value)
+        self.redraw()
+
+    def redraw(self) -> None:
+        self._send_page(self.app.page())
+
+    def _send_page(self, page: Json) -> None:
+        # The count makes each page differ from the last: the browser waits for an answer to every event.
+        self._pages_sent += 1
+        self._page = json.dumps(page | {"count": self._pages_sent}, separators=(",", ":"))
+
+    def _receive(self, _widget: object, message: Json, _buffers: object) -> None:
+        if message.get("type") == "shown":
+            self._fill_stand_ins()
+        elif message.get("type") == "event":
+            try:
+                self.handle(message["name"], message.get("value"))
+            except Exception as error:  # JupyterLab would put it in a log that nobody has open
+                page = json.loads(self._page)
+                blocks = [block for block in page["blocks"] if block["id"] != "failure"]
+                failure = notes_block("failure", [f"That failed. {type(error).__name__}: {error}"])
+                self._send_page(page | {"blocks": [*blocks, failure]})
+                raise
+
+    def _ipython_display_(self) -> None:
+        data, metadata = self._repr_mimebundle_()
+        display(data, metadata=metadata, raw=True)
+        picture = ""
+        if png := data.get("image/png"):
+            alt, width = metadata["image/png"]["alt"], metadata["image/png"]["width"]
+            picture = f'<img alt="{escape(alt)}" width="{width}" src="data:image/png;base64,{png}">'
+        # It stays empty until a browser shows the widget, so that a run with no browser saves one picture.
+        self._stand_ins.append((display({}, raw=True, display_id=True), STAND_IN % picture))
+
+    def _fill_stand_ins(self) -> None:
+        while self._stand_ins:
+            output, html = self._stand_ins.pop()
+            output.update({"text/html": html}, raw=True)
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> tuple[Json, Json]:
+        """The widget, a still picture for readers with no kernel, and the spec that the book opens."""
+        data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
+        if fig := self._still():
+            still, about = bundle(_captioned(fig), fig.alt, repr(self), fig.get_figwidth())
+            data |= still
+            metadata |= about
+        if spec := self.app.spec():
+            metadata["bubblelab"] = spec
+        return data, metadata
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: run this cell in JupyterLab to use it>"
+
+
+def _captioned(fig: Figure) -> Image.Image:
+    """The figure above a line that says it is still. The line is in the pixels, so it goes where they go."""
+    caption = figure(STILL_LINE, fig.get_figwidth(), 0.25)
+    caption.set_dpi(fig.dpi)
+    caption.text(0.99, 0.5, STILL_LINE, size=8.5, color=MUTED, ha="right", va="center")
+    return Image.fromarray(np.vstack([np.asarray(fig.pixels()), np.asarray(caption.pixels())]))
