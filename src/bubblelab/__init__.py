@@ -37,6 +37,7 @@ _HOMES = {
     "plot_loss": "view.plots.charts",
     "plot_placement": "view.plots.charts",
     "figure": "view.figure",
+    "inspect": "view.live.inspection",
     "explore_cuts": "view.live.cuts",
     "explore_plan": "view.live.planner",
     "Lab": "course.lab",

@@ -8,6 +8,7 @@ from .base import App, Json
 OPENERS: dict[str, tuple[str, str]] = {
     "explorer": ("explorer", "ExplorerApp"),
     "cuts": ("cuts", "CutsApp"),
+    "inspector": ("inspector", "open_inspector"),
     "planner": ("planner", "PlannerApp"),
 }
 

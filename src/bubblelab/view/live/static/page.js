@@ -5,6 +5,7 @@ import { arrange, html } from "./dom.js";
 import { create as notes } from "./notes.js";
 import { create as table } from "./table.js";
 import { create as text } from "./text.js";
+import { create as timeline } from "./timeline.js";
 
 /**
  * @typedef {{ type: string, id: string }} Block
@@ -24,6 +25,7 @@ const BLOCK_TYPES = {
   notes,
   table,
   text,
+  timeline,
 };
 
 /**

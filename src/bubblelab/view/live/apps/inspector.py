@@ -1,0 +1,55 @@
+"""The live timeline alone, for traces that already exist."""
+
+from collections.abc import Sequence
+
+from ....analysis.trace import Event, Trace, Transfer
+from ....schedules.csv_format import parse_action
+from .base import App, Json
+from .timeline import timeline_block
+
+
+class InspectorApp(App):
+    """The traces of one group share a time axis."""
+
+    def __init__(self, groups: Sequence[Sequence[Trace]]) -> None:
+        self.groups = groups
+
+    def page(self) -> Json:
+        labels = "; ".join(trace.label for group in self.groups for trace in group)
+        blocks = [timeline_block(f"timeline-{place}", group) for place, group in enumerate(self.groups)]
+        return {"name": "inspector", "label": f"A timeline by rank of {labels}.", "blocks": blocks}
+
+    def handle(self, name: str, value: object) -> None:
+        """The page answers every question by itself, and sends no event."""
+
+    def spec(self) -> Json:
+        groups = [[_as_json(trace) for trace in group] for group in self.groups]
+        return {"app": "inspector", "arguments": {"groups": groups}}
+
+
+def open_inspector(groups: Sequence[Sequence[Json]]) -> InspectorApp:
+    """The app that a spec's arguments describe."""
+    return InspectorApp([[_as_trace(trace) for trace in group] for group in groups])
+
+
+def _as_json(trace: Trace) -> Json:
+    # One line for each event, since a notebook is saved with each item of a list on a line of its own.
+    return {
+        "kind": trace.kind,
+        "name": trace.name,
+        "device": trace.device,
+        "events": [" ".join(map(str, event)) for event in trace.events],
+        "transfers": [" ".join(map(str, transfer)) for transfer in trace.transfers],
+    }
+
+
+def _as_trace(stored: Json) -> Trace:
+    events = tuple(
+        Event(int(rank), parse_action(action), float(start), float(end))
+        for rank, action, start, end in map(str.split, stored["events"])
+    )
+    transfers = tuple(
+        Transfer(int(source), int(target), parse_action(action), float(start), float(end), float(size))
+        for source, target, action, start, end, size in map(str.split, stored["transfers"])
+    )
+    return Trace(stored["kind"], stored["name"], events, transfers, device=stored["device"])

@@ -1,0 +1,15 @@
+"""`bl.inspect`: the live timeline in a notebook."""
+
+from collections.abc import Iterable
+
+from ...analysis.trace import Trace
+from ..plots.timeline import as_traces, plot, time_groups
+from .apps.inspector import InspectorApp
+from .widget import LiveWidget
+
+
+def inspect(*traces: Trace | Iterable[Trace]) -> LiveWidget:
+    """The timelines of `bl.plot`, live: point at a box or a gap, zoom, or play the step."""
+    shown = as_traces(traces)
+    groups = {id(group): group for group in time_groups(shown)}
+    return LiveWidget(InspectorApp(list(groups.values())), lambda: plot(shown))
