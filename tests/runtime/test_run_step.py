@@ -1,5 +1,6 @@
 import itertools
 import random
+import threading
 import warnings
 
 import pytest
@@ -116,6 +117,7 @@ def test_unpaced_timing_warns_only_when_ranks_exceed_cores(monkeypatch):
         ({"inputs": torch.ones(3, 5)}, "batch of 3 cannot make 4"),
         ({"inputs": "text"}, "inputs must be"),
         ({"targets": torch.ones(5, 5)}, "each of the 8 samples; got 5"),
+        ({"inputs": (torch.ones(8, 5), threading.Lock())}, "The batch cannot be sent"),
         ({"loss_fn": nn.MSELoss}, "loss_fn must be"),
         ({"schedule": "1f1b"}, "Expected a Schedule"),
         ({"schedule": bl.Schedule([["0F0"]])}, "0B0 is missing"),

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..schedules.generators import even_ranges
 from .comm.containers import flatten, unflatten
 from .devices import device
+from .processes.pickling import pickling_errors
 
 SHARED = 0  # the rows for each sample of a tensor that all samples share
 
@@ -68,5 +69,6 @@ def _rows_per_sample(tensor: Tensor, samples: int) -> int:
 
 def _copy_to_cpu(batch: object) -> tuple[bytes, list[Tensor]]:
     """Copies, because pickling a slice of a data set would send the whole data set."""
-    structure, tensors = flatten(batch)
+    with pickling_errors("The batch"):
+        structure, tensors = flatten(batch)
     return structure, [tensor.detach().to(torch.device("cpu"), copy=True) for tensor in tensors]

@@ -58,6 +58,7 @@ class Chunk:
         weight_half()
 
     def pop_graph(self, microbatch: int) -> Graph:
+        """With recomputation, recompute.py replaces this and `forward`."""
         return self.graphs.pop(microbatch)
 
     def run_layers(

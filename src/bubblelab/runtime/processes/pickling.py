@@ -2,6 +2,8 @@
 
 import io
 import marshal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
@@ -23,11 +25,17 @@ class Pickler(cloudpickle.Pickler):
 def pickled(value: object, what: str) -> bytes:
     """cloudpickle sends what a cell defined by value, so workers always get the newest definition."""
     file = io.BytesIO()
-    try:
+    with pickling_errors(what):
         Pickler(file).dump(value)
+    return file.getvalue()
+
+
+@contextmanager
+def pickling_errors(what: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         raise ValueError(
             f"{what} cannot be sent to another process ({error}); "
             "look for a file, lock, generator or widget among the things that it uses."
         ) from None
-    return file.getvalue()
