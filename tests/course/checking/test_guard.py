@@ -11,7 +11,7 @@ from bubblelab.course.checking.guard import HARMLESS, NotAllowed, guarded
 
 ALWAYS_ALLOWED = [
     *("Action", "Costs", "Lab", "Recorder", "Schedule", "Trace", "validate"),
-    *("explore", "explore_cuts", "figure", "gpt", "gpt_loss", "text_batch"),
+    *("explore", "explore_cuts", "figure", "gpt", "gpt_loss", "inspect", "text_batch"),
     *("plot", "plot_bubble", "plot_loss", "plot_memory", "plot_placement"),
 ]
 ONLY_IF_NAMED = {

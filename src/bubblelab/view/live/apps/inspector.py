@@ -7,6 +7,8 @@ from ....schedules.csv_format import parse_action
 from .base import App, Json
 from .timeline import timeline_block
 
+MOST_EVENTS_SAVED = 2000  # a spec is saved in the notebook, which more would swell
+
 
 class InspectorApp(App):
     """The traces of one group share a time axis."""
@@ -22,7 +24,9 @@ class InspectorApp(App):
     def handle(self, name: str, value: object) -> None:
         """The page answers every question by itself, and sends no event."""
 
-    def spec(self) -> Json:
+    def spec(self) -> Json | None:
+        if sum(len(trace.events) for group in self.groups for trace in group) > MOST_EVENTS_SAVED:
+            return None
         groups = [[_as_json(trace) for trace in group] for group in self.groups]
         return {"app": "inspector", "arguments": {"groups": groups}}
 

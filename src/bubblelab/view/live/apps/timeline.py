@@ -36,7 +36,7 @@ def timeline_block(
         unit = (units[place] if units else None) or 1
         heading = _heading(trace, titles[place] if titles else None)
         panels.append(heading | {"unit": unit} | _contents(trace, faults))
-    in_seconds = all(panel["seconds"] and panel["unit"] == 1 for panel in panels)
+    in_seconds = any(panel["seconds"] and panel["unit"] == 1 for panel in panels)
     return {
         "type": "timeline",
         "id": id,
@@ -147,11 +147,10 @@ def _critical(trace: Trace) -> str:
     if not path or not trace.makespan:
         return "No time passes in this trace, so it has no critical path."
     share = min(1, sum(event.end - event.start for event in path) / trace.makespan)
-    rest = "" if f"{share:.0%}" == "100%" else "; the rest lies between them"
-    chain = f"{len(path)} actions from {path[0].action} to {path[-1].action}"
     if len(path) == 1:
-        chain = f"{path[0].action} alone"
-    return f"The critical path, {chain}, sets the step's length. Its actions fill {share:.0%} of it{rest}."
+        return f"The critical path is {path[0].action} alone, which takes {share:.0%} of the step."
+    chain = f"from {path[0].action} to {path[-1].action}"
+    return f"The critical path runs {chain}; its {len(path)} actions take {share:.0%} of the step."
 
 
 def _legend(panels: Sequence[Json]) -> list[Json]:

@@ -11,7 +11,7 @@ import { outline, paintBoxes, withinAxis } from "./timeline-paint.js";
 /** @typedef {{item: Item | null, critical: boolean, time: number | null}} Question */
 /** @typedef {[x: number, y: number]} Point */
 
-const ARROWHEAD = 6;
+const ARROWHEAD = 7.5;
 
 /** @param {Scene} scene @param {Question} question */
 export function paintAnswer(scene, { item, critical, time }) {
@@ -38,16 +38,22 @@ export function paintAnswer(scene, { item, critical, time }) {
 function veil({ pen, layout, theme }, x) {
   const left = Math.max(0, x);
   pen.fillStyle = theme.paper;
-  pen.globalAlpha = 0.72;
+  pen.globalAlpha = 0.8;
   for (const { top, height } of layout.panels) pen.fillRect(left, top, Math.max(0, layout.width - left), height);
   pen.globalAlpha = 1;
+}
+
+/** Over the veil. A later chunk's box is pale already, and needs the edge to stand out. @param {Scene} scene @param {Box[]} boxes */
+function light(scene, boxes) {
+  paintBoxes(scene, boxes);
+  for (const box of boxes) outline(scene, box, scene.theme.muted, 1);
 }
 
 /** In every panel, so that two schedules can be compared. @param {Scene} scene @param {number} microbatch */
 function paintMicrobatch(scene, microbatch) {
   const { layout } = scene;
   for (const panel of scene.model.panels) {
-    paintBoxes(scene, panel.paths.get(microbatch) ?? []);
+    light(scene, panel.paths.get(microbatch) ?? []);
     for (const { from, to, arrival } of panel.messages) {
       if (from.microbatch !== microbatch) continue;
       const arrived = pointOf(scene, to, arrival);
@@ -63,8 +69,8 @@ function paintWait(scene, gap) {
   const next = scene.model.panels[gap.panel].rows[gap.rank].find(
     (item) => item.type === "box" && item.start >= gap.end,
   );
-  if (next?.type === "box") paintBoxes(scene, [next]);
-  if (gap.cause) paintBoxes(scene, [gap.cause]);
+  if (next?.type === "box") light(scene, [next]);
+  if (gap.cause) light(scene, [gap.cause]);
   outline(scene, gap, scene.theme.ink, 1.5, [4, 3]);
   if (gap.cause) arrow(scene, pointOf(scene, gap.cause, gap.cause.end), pointOf(scene, gap, gap.end));
 }
@@ -135,6 +141,11 @@ function pointOf({ layout }, item, time, drop = 0) {
 function line({ pen, theme }, points, dashes = []) {
   pen.beginPath();
   for (const [x, y] of points) pen.lineTo(x, y);
+  pen.lineJoin = "round";
+  // A rim of paper keeps the line clear of the boxes that it crosses, in either theme.
+  pen.strokeStyle = theme.paper;
+  pen.lineWidth = 3;
+  pen.stroke();
   pen.strokeStyle = theme.ink;
   pen.lineWidth = 1.5;
   pen.setLineDash(dashes);
@@ -154,7 +165,8 @@ export function arrow(scene, from, to) {
   pen.beginPath();
   for (const corner of [to, behindTip(0.55), behindTip(-0.55)]) pen.lineTo(...corner);
   pen.closePath();
+  pen.strokeStyle = theme.paper;
+  pen.stroke();
   pen.fillStyle = theme.ink;
   pen.fill();
-  pen.stroke();
 }

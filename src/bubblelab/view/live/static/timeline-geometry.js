@@ -124,7 +124,7 @@ function inside(from, length) {
   return { from: start, to: start + length };
 }
 
-/** Round times for the axis, about 80 pixels apart. @param {Layout} layout */
+/** Round times for the axis, at least 60 pixels apart. @param {Layout} layout */
 export function ticks(layout) {
   const least = ((layout.to - layout.from) * 60) / (layout.right - layout.left);
   const power = 10 ** Math.floor(Math.log10(least));

@@ -81,7 +81,7 @@ export function paintBoxes({ pen, layout, theme }, boxes) {
     const shown = Math.max(1 / density, right - left - (width > 4 ? 1 : 0));
     pen.fillStyle = box.look.fill;
     pen.fillRect(left, y, shown, height);
-    if (Math.min(width, right - left + 1) >= room + 2 && height >= 10) {
+    if (Math.min(width, right - left + 1) >= room + 1 && height >= 10) {
       pen.fillStyle = box.look.ink;
       pen.fillText(String(box.microbatch), left + shown / 2, y + height / 2 + 0.5);
     }

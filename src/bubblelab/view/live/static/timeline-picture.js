@@ -1,6 +1,7 @@
 // The picture as an element: it keeps itself laid out and painted as its width, its zoom and the theme change.
 // Boxes lie on one canvas and answers on another, so that an answer never repaints the boxes.
 
+import { html } from "./dom.js";
 import { TITLE_HEIGHT, WHOLE, itemAt, layOut } from "./timeline-geometry.js";
 import { freshPen, paintTimeline, themeOf } from "./timeline-paint.js";
 
@@ -10,10 +11,7 @@ import { freshPen, paintTimeline, themeOf } from "./timeline-paint.js";
 
 /** @template {keyof HTMLElementTagNameMap} Tag @param {Tag} tag @param {string} name @param {(Node | string)[]} children */
 export function part(tag, name, ...children) {
-  const element = document.createElement(tag);
-  element.className = `bl-timeline-${name}`;
-  element.append(...children);
-  return element;
+  return html(tag, { class: `bl-timeline-${name}` }, ...children);
 }
 
 export class Picture {

@@ -11,12 +11,18 @@ const LONGEST_LIST = 4;
 
 /** One line, or one for each panel. @param {Model} model @param {Question} question @returns {string[]} */
 export function answer(model, { item, critical, time }) {
-  const named = (/** @type {Panel} */ panel, /** @type {string} */ text) =>
-    model.panels.length > 1 ? `${panel.data.title}: ${text}` : text;
+  const named = (/** @type {Panel} */ panel, /** @type {string} */ text) => prefix(model, panel) + text;
   if (item) return [describe(model.panels[item.panel], item)];
   if (time !== null) return model.panels.map((panel) => named(panel, progress(panel, time)));
   if (critical) return model.panels.map((panel) => named(panel, panel.data.critical.says));
   return [];
+}
+
+/** What tells a panel from the others, if there are any. @param {Model} model @param {Panel} panel */
+export function prefix(model, { data }) {
+  if (model.panels.length === 1) return "";
+  const twins = model.panels.filter((other) => other.data.title === data.title).length > 1;
+  return twins ? `${data.title}, ${data.note}: ` : `${data.title}: `;
 }
 
 /** @param {Panel} panel @param {Item} item */

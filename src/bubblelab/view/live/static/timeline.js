@@ -7,7 +7,7 @@ import { index, sameBox } from "./timeline-model.js";
 import { Picture, part } from "./timeline-picture.js";
 import { Player } from "./timeline-player.js";
 import { watchPointer } from "./timeline-pointer.js";
-import { answer, heldInWords } from "./timeline-words.js";
+import { answer, heldInWords, prefix } from "./timeline-words.js";
 
 /** @typedef {import("./timeline-model.js").TimelineBlock} TimelineBlock */
 /** @typedef {import("./timeline-model.js").Item} Item */
@@ -49,8 +49,11 @@ class Timeline {
     this.legend = part("div", "legend");
     this.guide = part("div", "guide", this.legend, HINT);
     this.answer = part("div", "answer");
-    this.answer.role = "status";
-    this.element = part("div", "block", tools, keys, this.picture.element, part("div", "foot", this.guide, this.answer));
+    this.whichPanel = part("span", "unseen"); // the eye has the outline for this
+    this.status = part("div", "status", this.whichPanel, this.answer);
+    this.status.role = "status";
+    this.foot = part("div", "foot", this.guide, this.status);
+    this.element = part("div", "block", tools, keys, this.picture.element, this.foot);
 
     Object.assign(this.picture.element, { tabIndex: 0, role: "application", ariaRoleDescription: "timeline" });
     this.picture.element.addEventListener("keydown", (event) => this.press(event));
@@ -76,6 +79,7 @@ class Timeline {
     this.picture.element.ariaLabel = `${names}. Arrow keys move between boxes and gaps; the Keys button lists the rest.`;
     this.picture.show(model);
     this.zoomTo(this.picture.zoom);
+    this.describeScrubber();
     this.say();
   }
 
@@ -102,16 +106,22 @@ class Timeline {
     const question = this.question();
     const lines = answer(model, question);
     // Read aloud at every frame of the animation, the answer would drown all else.
-    this.answer.ariaLive = this.player.playing ? "off" : "polite";
+    this.status.ariaLive = this.player.playing ? "off" : "polite";
     if (lines.join("") !== this.answer.textContent) {
+      this.whichPanel.textContent = question.item && prefix(model, model.panels[question.item.panel]);
       this.answer.replaceChildren(...lines.map((line) => part("div", "line", line)));
     }
     this.guide.style.visibility = lines.length ? "hidden" : "";
-    if (!this.player.playing) {
-      const time = question.time ?? 0;
-      const moment = answer(model, { item: null, critical: false, time });
-      this.player.scrubber.ariaValueText = [...moment, heldInWords(model, time)].join(" ");
-    }
+    // While the step plays, the foot only grows, so that what lies below it does not shake.
+    this.foot.style.minHeight = this.player.playing ? `${this.foot.offsetHeight}px` : "";
+  }
+
+  describeScrubber() {
+    const { model } = this.picture;
+    if (!model || this.player.playing) return;
+    const time = this.question().time ?? 0;
+    const moment = answer(model, { item: null, critical: false, time });
+    this.player.scrubber.ariaValueText = [...moment, heldInWords(model, time)].join(" ");
   }
 
   /** @param {Item | null} item */
@@ -132,6 +142,7 @@ class Timeline {
     const { share } = this.player;
     this.selected = null;
     if (share !== null) this.zoomTo(showing(this.picture.zoom, share, share));
+    this.describeScrubber();
     this.respond();
   }
 
