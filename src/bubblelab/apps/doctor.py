@@ -60,14 +60,18 @@ def check_gpus() -> str:
 def check_widgets() -> str:
     from jupyter_core.paths import jupyter_path
 
-    for folder in jupyter_path("labextensions"):
-        about = Path(folder, "@jupyter-widgets", "jupyterlab-manager", "package.json")
-        if about.is_file():
-            return f"JupyterLab extension {json.loads(about.read_text())['version']}"
-    raise NotReady(
-        "JupyterLab's widget extension is missing, so the explorer will be a still picture. "
-        "Run `pip install --force-reinstall jupyterlab_widgets`, then restart JupyterLab."
-    )
+    versions = []
+    extensions = {"jupyterlab_widgets": "@jupyter-widgets/jupyterlab-manager", "anywidget": "anywidget"}
+    for package, extension in extensions.items():
+        files = (Path(folder, extension, "package.json") for folder in jupyter_path("labextensions"))
+        about = next((file for file in files if file.is_file()), None)
+        if about is None:
+            raise NotReady(
+                f"JupyterLab's extension from {package} is missing, so the explorer will not be live. "
+                f"Run `pip install --force-reinstall {package}`, then restart JupyterLab."
+            )
+        versions.append(f"{package} {json.loads(about.read_text())['version']}")
+    return f"JupyterLab extensions: {', '.join(versions)}"
 
 
 def check_exchange() -> str:

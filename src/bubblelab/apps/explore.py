@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from ..analysis.costs import Costs
 from ..analysis.trace import Trace
 from ..schedules.schedule import Schedule
-from ..view.live.explorer import PANELS, Explorer
-from ..view.live.setting import Setting
+from ..view.live.apps.explorer import PANELS, ExplorerApp
+from ..view.live.apps.sources import Source
+from ..view.live.explorer import Explorer
 
 
 def explore(
-    schedule: str = "1f1b",
-    compare: str | None = None,
+    schedule: Source = "1f1b",
+    compare: Source | None = None,
     *,
     stages: int = 4,
     microbatches: int = 8,
@@ -22,11 +23,14 @@ def explore(
 ) -> Explorer:
     """Sliders over one schedule, or two, with a button that runs the setting on real processes.
 
+    Each is a name, a Schedule, or a function of (stages, microbatches) or (stages, microbatches, chunks) that
+    returns a Schedule or its rows. Only the sliders that apply are shown.
+
     A forward through all that one rank holds takes one time unit; `backward` and `link` (the delay of each
-    transfer) are in those units. `chunks` applies to the schedules whose v can vary, such as "interleaved".
-    `show` picks from "timeline", "bubble", "memory", "transfers" and "scrubber".
+    transfer) are in those units. `chunks` applies where v can vary; it makes "1f1b" interleaved.
+    `show` picks from "timeline", "bubble", "memory", "transfers" and "scrubber", the timeline's player.
     """
-    return Explorer(Setting(schedule, compare, stages, microbatches, chunks, backward, link), show, _run)
+    return Explorer(ExplorerApp(schedule, compare, stages, microbatches, chunks, backward, link, show, _run))
 
 
 def _run(schedule: Schedule, pace: Costs) -> Trace:

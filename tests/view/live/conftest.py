@@ -188,7 +188,7 @@ class Notebook:
 
     def close(self):
         self.page.evaluate(
-            f"async () => {{ const panel = {PANEL}; await panel.sessionContext.shutdown(); panel.dispose(); }}"
+            f"async () => {{ const it = {PANEL}; await it.sessionContext.shutdown(); it.dispose(); }}"
         )
 
     def kernel(self, method):

@@ -162,9 +162,12 @@ def _why_none(model: Model, cluster: Cluster, batch: BatchShape, everything: lis
             "Change the batch or the number of GPUs."
         )
     least = min(everything, key=lambda layout: layout.memory_gb)
+    usable = USABLE * cluster.memory_gb
+    # Enough decimals that what is needed never reads the same as what there is.
+    digits = next((n for n in range(1, 9) if round(least.memory_gb, n) > round(usable, n)), 9)
     remedy = "shorter sequences" if least.activations_gb > least.memory_gb / 2 else "more GPUs"
     return (
-        f"Nothing fits: the leanest layout needs {least.memory_gb:,.0f} GB a GPU, "
-        f"{least.activations_gb:,.0f} of it for activations, and {USABLE * cluster.memory_gb:g} GB are "
-        f"usable. Try {remedy}."
+        f"Nothing fits: the leanest layout needs {least.memory_gb:,.{digits}f} GB a GPU, "
+        f"{least.activations_gb:,.1f} of it for activations, and only {usable:,.{digits}f} of its "
+        f"{cluster.memory_gb:g} GB are usable. Try {remedy}."
     )

@@ -1,7 +1,8 @@
 """An app as a notebook's widget: static/ draws its pages, and sends its events back."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from PIL import Image
 from traitlets import Dict, Unicode
 
 from ..figure import MUTED, Figure, bundle, figure
-from .apps.base import App, Json
+from .apps.base import App, Json, SliderApp
 from .apps.blocks import notes_block
 
 STATIC = Path(__file__).with_name("static")
@@ -30,7 +31,7 @@ STAND_IN = """<style>
 
 
 class LiveWidget(anywidget.AnyWidget):
-    """`still()` draws the app as it stands, or returns None. It is called only when the widget is shown."""
+    """`still()` draws the app as it stands, in figures of one width. It is called only on display."""
 
     # anywidget loads one module, so widget.js is handed the sources of the others.
     _esm = (STATIC / "widget.js").read_text(encoding="utf-8")
@@ -40,7 +41,7 @@ class LiveWidget(anywidget.AnyWidget):
     )
     _page = Unicode().tag(sync=True)  # JSON as text, which ipywidgets sends without walking through it
 
-    def __init__(self, app: App, still: Callable[[], Figure | None]) -> None:
+    def __init__(self, app: App, still: Callable[[], Figure | Sequence[Figure] | None]) -> None:
         self.app = app
         self._still = still
         self._pages_sent = 0
@@ -93,8 +94,10 @@ class LiveWidget(anywidget.AnyWidget):
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[Json, Json]:
         """The widget, a still picture for readers with no kernel, and the spec that the book opens."""
         data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
-        if fig := self._still():
-            still, about = bundle(_captioned(fig), fig.alt, repr(self), fig.get_figwidth())
+        if drawn := self._still():
+            figures = [drawn] if isinstance(drawn, Figure) else drawn
+            alt = " ".join(fig.alt for fig in figures)
+            still, about = bundle(_stacked(figures), alt, repr(self), figures[0].get_figwidth())
             data |= still
             metadata |= about
         if spec := self.app.spec():
@@ -105,9 +108,33 @@ class LiveWidget(anywidget.AnyWidget):
         return f"<{type(self).__name__}: run this cell in JupyterLab to use it>"
 
 
-def _captioned(fig: Figure) -> Image.Image:
-    """The figure above a line that says it is still. The line is in the pixels, so it goes where they go."""
-    caption = figure(STILL_LINE, fig.get_figwidth(), 0.25)
-    caption.set_dpi(fig.dpi)
-    caption.text(0.99, 0.5, STILL_LINE, size=8.5, color=MUTED, ha="right", va="center")
-    return Image.fromarray(np.vstack([np.asarray(fig.pixels()), np.asarray(caption.pixels())]))
+class SliderWidget(LiveWidget):
+    """`widget.controls["stages"].value = 8` moves a control from Python."""
+
+    app: SliderApp
+
+    @property
+    def controls(self) -> dict[str, "Control"]:
+        return {name: Control(self, name) for name in self.app.values()}
+
+
+@dataclass
+class Control:
+    widget: SliderWidget
+    name: str
+
+    @property
+    def value(self) -> Any:
+        return self.widget.app.values()[self.name]
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self.widget.app.set(self.name, value)
+        self.widget.redraw()
+
+
+def _stacked(figures: Sequence[Figure]) -> Image.Image:
+    """The figures above a line that says they are still. It is in the pixels, so it goes where they go."""
+    caption = figure(STILL_LINE, figures[0].get_figwidth(), 0.25)
+    caption.text(0.975, 0.5, STILL_LINE, size=8.5, color=MUTED, ha="right", va="center")
+    return Image.fromarray(np.vstack([np.asarray(fig.pixels()) for fig in [*figures, caption]]))

@@ -1,7 +1,9 @@
 """What every app is: a state, the page that shows it, and the events that change it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 Json = dict[str, Any]
@@ -24,3 +26,31 @@ class App(ABC):
     def spec(self) -> Json | None:
         """What `open_app` needs to make this app again, or None where JSON cannot say it."""
         return None
+
+
+class SliderApp(App):
+    """An app whose state is the values of its controls."""
+
+    refusal = ""  # why the last event was not taken
+
+    @abstractmethod
+    def values(self) -> dict[str, Any]:
+        """The value of each control, by its name."""
+
+    @abstractmethod
+    def set(self, name: str, value: Any) -> None:
+        """Move a control or press a button. Raises ValueError for a name or a value that it does not have."""
+
+    def handle(self, name: str, value: Any) -> None:
+        self.refusal = ""
+        try:
+            self.set(name, value)
+        except ValueError as error:
+            self.refusal = str(error)
+
+
+def on_slider(name: str, value: object, low: float, high: float) -> float:
+    """`value`, stopped at the ends of its slider."""
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise ValueError(f"{name} takes a number from {low} to {high}; got {value!r:.60}.")
+    return float(min(max(float(value), low), high))

@@ -1,5 +1,6 @@
 // A page: the blocks that an app describes, kept up to date.
 
+import { create as chart } from "./chart.js";
 import { create as controls } from "./controls.js";
 import { arrange, html } from "./dom.js";
 import { create as notes } from "./notes.js";
@@ -21,6 +22,7 @@ import { create as timeline } from "./timeline.js";
 
 /** @type {Record<string, (send: Send) => View>} */
 const BLOCK_TYPES = {
+  chart,
   controls,
   notes,
   table,

@@ -1,0 +1,185 @@
+"""A model and a cluster in; ranked layouts and their settings out."""
+
+import json
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from ....analysis.planner.cluster import Cluster
+from ....analysis.planner.estimate import Layout
+from ....analysis.planner.model import PRESETS, Model
+from ....analysis.planner.ranking import USABLE, as_model, plan
+from .base import Json, SliderApp, on_slider
+from .blocks import choice, controls_block, notes_block, section, stepper, table_block, text_block
+from .charts import Bar, Chart, chart_block, from_zero, numbered
+
+MOST_GPUS = 16_384
+MOST_ROWS = 8
+SEQUENCES = [2**power for power in range(7, 18)]
+
+# For each field of Cluster: its label, and the values that its slider stops at.
+SLIDERS: dict[str, tuple[str, Sequence[float]]] = {
+    "gpus": ("GPUs", [2**power for power in range(MOST_GPUS.bit_length())]),
+    "memory_gb": ("GB a GPU", [8, 16, 24, 32, 40, 48, 80, 96, 141, 192]),
+    "node_size": ("GPUs a node", [1, 2, 4, 8, 16, 32, 64]),
+    "node_link_gb_s": ("node link, GB/s", [16, 32, 64, 150, 300, 450, 900]),
+    "network_gb_s": ("network, GB/s", [0.1, 0.25, 0.5, 1, 2.5, 5, 12.5, 25, 50, 100, 300]),
+}
+
+# Each column's heading, and its text.
+COLUMNS: dict[str, Callable[[Layout], str]] = {
+    "tensor × pipeline × data": lambda each: layout_name(each),
+    "M": lambda each: str(each.microbatches),
+    "GB on a GPU": lambda each: f"{each.memory_gb:.1f}",
+    "bubble": lambda each: f"{each.bubble:.1%}",
+    "GB sent: tensor / pipeline / data": lambda each: (
+        f"{each.tensor_gb:.0f} / {each.pipeline_gb:.1f} / {each.data_gb:.1f}"
+    ),
+    "step, s": lambda each: f"{each.step_seconds:.2f}",
+}
+
+
+class PlannerApp(SliderApp):
+    """`model` is a preset's name, a Model, or a Model's fields. `machines` are further fields of Cluster."""
+
+    def __init__(
+        self,
+        model: str | Model | Mapping[str, Any] = "llama3-70b",
+        gpus: int = 64,
+        sequence: int | None = None,
+        **machines: Any,
+    ) -> None:
+        if isinstance(model, Mapping):
+            model = Model(**{**model, "notes": tuple(model.get("notes", ()))})
+        model = as_model(model)
+        self._models = {**PRESETS} if model in PRESETS.values() else {**PRESETS, "yours": model}
+        self._rank(model, Cluster(gpus, **machines), sequence)
+        self._start = self.values()  # these stay among the sliders' stops
+
+    def _rank(self, model: Model, cluster: Cluster, sequence: int | None) -> None:
+        if (gpus := cluster.gpus) > MOST_GPUS:
+            raise ValueError(
+                f"explore_plan takes up to {MOST_GPUS:,} GPUs; got {gpus:,}. bl.plan takes more."
+            )
+        self.plan = plan(model, cluster, sequence=sequence)
+        self.layouts = self.plan.layouts[:MOST_ROWS]
+        self.row = 1  # after a new ranking the old number would point at another layout
+
+    def values(self) -> dict[str, Any]:
+        cluster = {name: getattr(self.plan.cluster, name) for name in SLIDERS}
+        return {"model": self.plan.model, "sequence": self.plan.batch.length, **cluster, "row": self.row}
+
+    def set(self, name: str, value: Any) -> None:
+        model, cluster, sequence = self.plan.model, self.plan.cluster, self.plan.batch.length
+        if name == "model":
+            self._rank(self._model(value), cluster, None)
+        elif name == "sequence":
+            self._rank(model, cluster, value)
+        elif name in SLIDERS:
+            self._rank(model, replace(cluster, **{name: value}), sequence)
+        elif name == "row":
+            self.row = int(on_slider(name, value, 1, max(1, len(self.layouts))))
+        else:
+            raise ValueError(f"The planner has no control called {name!r}.")
+
+    def _model(self, wanted: object) -> Model:
+        for key, model in self._models.items():
+            if wanted in (key, model):
+                return model
+        raise ValueError(f"There is no model called {wanted!r:.60}; choose from {', '.join(self._models)}.")
+
+    def _model_key(self) -> str:
+        return next(key for key, model in self._models.items() if model == self.plan.model)
+
+    def spec(self) -> Json:
+        key = self._model_key()
+        arguments = self.values() | {"model": key if key in PRESETS else asdict(self.plan.model)}
+        del arguments["row"]
+        return {"app": "planner", "arguments": arguments}
+
+    def job(self) -> str:
+        cluster = self.plan.cluster
+        return f"{self.plan.model.name} on {cluster.gpus:,} GPUs of {cluster.memory_gb:g} GB"
+
+    def summary(self) -> str:
+        if not self.layouts:
+            return f"No layout fits {self.job()}."
+        best = f"{layout_name(self.layouts[0])}, at {self.layouts[0].step_seconds:.2f} s"
+        return f"Estimated step time and memory of layouts for {self.job()}. The quickest is {best}."
+
+    def page(self) -> Json:
+        notes = filter(None, [self.refusal, *self.plan.model.notes, self.plan.reason])
+        blocks = [controls_block("controls", self._controls()), notes_block("notes", notes)]
+        if self.layouts:
+            blocks.append(chart_block("charts", self.charts(), {}))
+            blocks.append(self._table())
+            blocks.append(text_block("settings", self._settings()))
+        return {"name": "planner", "label": self.summary(), "blocks": blocks}
+
+    def _controls(self) -> list[Json]:
+        values = self.values()
+        models = [(key, model.name) for key, model in self._models.items()]
+        lengths = [*SEQUENCES, self.plan.model.sequence]
+        controls = [
+            choice("model", "model", self._model_key(), models),
+            stepper("sequence", "sequence length", values["sequence"], lengths),
+        ]
+        for name, (label, stops) in SLIDERS.items():
+            controls.append(stepper(name, label, values[name], [*stops, self._start[name]]))
+        rows = [(row, f"{row}. {layout_name(each)}") for row, each in enumerate(self.layouts, start=1)]
+        if rows:
+            controls.append(choice("row", "settings for row", self.row, rows))
+        return controls
+
+    def charts(self) -> list[Chart]:
+        usable = USABLE * self.plan.cluster.memory_gb
+        seconds = [each.step_seconds for each in self.layouts]
+        memory = [each.memory_gb for each in self.layouts]
+        return [
+            self._chart("Step in seconds, estimated", seconds, max(seconds)),
+            self._chart(f"GB on a GPU, estimated, of {usable:g} usable", memory, usable),
+        ]
+
+    def _chart(self, title: str, heights: list[float], top: float) -> Chart:
+        rows = range(1, len(heights) + 1)
+        bars = [
+            Bar(row - 0.35, row + 0.35, height, int(row == self.row), f"Row {row}: {height:,.2f}")
+            for row, height in zip(rows, heights)
+        ]
+        return Chart(title, numbered("row", rows, MOST_ROWS), from_zero(top), bars)
+
+    def _table(self) -> Json:
+        batch = self.plan.batch
+        caption = (
+            f"Estimated, not measured, for GPUs of {self.plan.cluster.tflops:g} TFLOP/s: "
+            f"{batch.sequences:,} sequences of {batch.length:,} tokens a step. "
+            f"The best {len(self.layouts)} of {len(self.plan.layouts)} layouts."
+        )
+        rows = {
+            str(row): (str(row), [text(layout) for text in COLUMNS.values()])
+            for row, layout in enumerate(self.layouts, start=1)
+        }
+        return table_block("figures", COLUMNS, rows, caption=caption, chosen=str(self.row))
+
+    def _settings(self) -> list[Json]:
+        deepspeed = self.plan.deepspeed_settings(self.row - 1)
+        keys = ",\n".join(f'"{key}": {json.dumps(value)}' for key, value in deepspeed["json"].items())
+        code = "{\n" + textwrap.indent(keys, "  ") + "\n}"
+        if module := deepspeed["PipelineModule"]:
+            arguments = "".join(f"  {key}={value!r},\n" for key, value in module.items())
+            code += f"\nPipelineModule(\n  layers,\n{arguments})"
+        return [
+            section(f"Row {self.row} for Megatron-LM", "\n".join(self.plan.megatron_flags(self.row - 1))),
+            section(f"Row {self.row} for DeepSpeed", code, deepspeed["notes"]),
+        ]
+
+
+def layout_name(layout: Layout) -> str:
+    extras = {
+        f"v={layout.chunks}": layout.chunks > 1,
+        "ZeRO-3": layout.zero == 3,
+        "recompute": layout.recompute,
+    }
+    sizes = f"{layout.tensor} × {layout.stages} × {layout.data}"
+    return ", ".join([sizes, *(text for text, applies in extras.items() if applies)])

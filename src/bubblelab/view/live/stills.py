@@ -1,0 +1,83 @@
+"""Still pictures of the apps, for whoever reads a notebook with no kernel."""
+
+from collections.abc import Mapping, Sequence
+
+from matplotlib.axes import Axes
+
+from ..figure import INK, MUTED, PINK, RULE, WIDTH, Figure, figure
+from ..plots.panel import add_legend, place
+from ..plots.timeline import LEFT, RIGHT, plot
+from .apps.charts import Chart
+from .apps.cuts import CutsApp
+from .apps.explorer import ExplorerApp
+from .apps.planner import PlannerApp, layout_name
+
+TONES = (MUTED, PINK)
+TITLE, CHART, BELOW = 0.36, 1.15, 0.62  # inches
+
+
+def explorer_still(app: ExplorerApp) -> list[Figure]:
+    figures = []
+    if charts := app.charts():
+        figures.append(_charts(charts, app.legend()))
+    if timelines := app.timelines():
+        figures.append(plot(timeline.trace for timeline in timelines))
+    return figures
+
+
+def cuts_still(app: CutsApp) -> list[Figure]:
+    return [_charts([app.chart()], app.LEGEND), plot(app.steps())]
+
+
+def planner_still(app: PlannerApp) -> Figure | None:
+    """For each layout, its name and two bars. The chosen one is picked out."""
+    if not app.layouts:
+        return None
+    fig = figure(app.summary(), WIDTH, 0.75 + 0.24 * len(app.layouts))
+    fig.suptitle(f"{app.job()}: layouts as tensor × pipeline × data", x=0.02, ha="left", size=10.5, color=INK)
+    names = [f"{row}.  {layout_name(layout)}" for row, layout in enumerate(app.layouts, start=1)]
+    for ax, chart in zip(fig.subplots(1, 2, sharey=True), app.charts()):
+        colours = [PINK if bar.tone else RULE for bar in chart.bars]
+        bars = ax.barh(names, [bar.height for bar in chart.bars], color=colours)
+        ax.bar_label(bars, fmt="{:,.1f}", padding=3, size=9, color=INK)
+        ax.set(xlim=(0, 1.15 * chart.up.high), xticks=[], ylim=(len(names) - 0.5, -0.5))
+        ax.set_title(chart.title, x=0, ha="left", size=9, color=MUTED)
+        ax.spines["bottom"].set_visible(False)
+    return fig
+
+
+def _charts(charts: Sequence[Chart], legend: Mapping[int, str]) -> Figure:
+    alt = f"Charts: {'; '.join(chart.title for chart in charts)}. They show {' and '.join(legend.values())}."
+    fig = figure(alt, WIDTH, TITLE + CHART + BELOW)
+    fig.set_layout_engine("none")
+    pitch = (WIDTH - RIGHT) / len(charts)
+    for column, chart in enumerate(charts):
+        ax = fig.add_axes((0, 0, 1, 1))
+        place(ax, LEFT + column * pitch, TITLE, pitch - LEFT, CHART)
+        _draw(ax, chart)
+    add_legend(fig, {text: TONES[tone] for tone, text in legend.items()}, idle=False)
+    return fig
+
+
+def _draw(ax: Axes, chart: Chart) -> None:
+    ax.set_title(chart.title, x=0, ha="left", size=10, color=INK)
+    ax.set_xticks(*zip(*chart.across.ticks))
+    ax.set_yticks(*zip(*chart.up.ticks))
+    ax.set(xlim=(chart.across.low, chart.across.high), ylim=(chart.up.low, chart.up.high))
+    ax.grid(axis="y")
+    ax.bar(
+        [bar.left for bar in chart.bars],
+        [bar.height for bar in chart.bars],
+        [bar.right - bar.left for bar in chart.bars],
+        align="edge",
+        color=[TONES[bar.tone] for bar in chart.bars],
+    )
+    # The second tone is drawn smaller, so that equal results do not hide each other.
+    for points, tone in chart.lines:
+        ax.plot(*zip(*points), color=TONES[tone], linewidth=(2, 1.2)[tone])
+    for dot in chart.dots:
+        ax.plot(dot.x, dot.y, "o", color=TONES[dot.tone], markersize=(8, 5)[dot.tone], clip_on=False)
+    for start, stop, name in chart.regions:
+        ax.text((start + stop) / 2, chart.up.high, name, size=8.5, color=INK, ha="center", va="top")
+    for start, _, _ in chart.regions[1:]:
+        ax.axvline(start, color=INK, linewidth=1, linestyle="dashed")
