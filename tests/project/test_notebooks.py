@@ -116,9 +116,9 @@ print(bl.launch(work, 2, timeout=80))"""
 
 
 def test_a_widget_still_works_after_its_inputs_and_names_are_reused(kernel):
-    kernel.run("times = [1, 1, 1, 9]; widget = bl.explore_cuts(times, 2); button = widget.balance")
-    kernel.run("figures = widget.figures; times.reverse(); times = widget = None")
-    assert 'bl-value-layers">3, 1<' in kernel.run("button.click(); print(figures.value)")
+    kernel.run("times = [1, 1, 1, 9]; widget = bl.explore_cuts(times, 2); press = widget.handle")
+    kernel.run("app = widget.app; times.reverse(); times = widget = None")
+    assert "'cells': ['3, 1', '2, 2']" in kernel.run("press('balance'); print(app.page())")
 
 
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)

@@ -1,41 +1,37 @@
 """The widget in which the learner drags the cuts."""
 
 import base64
+import json
 import random
-import re
 from itertools import pairwise
 
 import pytest
+from pages import block, row
 
 import bubblelab as bl
+from bubblelab.view.live.apps import open_app
 
 TIMES = [0, 3, 3, 3, 3, 3, 3, 9]
 
 
-def shown(widget, name):
-    """One row of the figures: for the learner's cuts, and for the uniform ones."""
-    return re.findall(f'class="bl-value-{name}">(.*?)<', widget.figures.value)
-
-
-def test_the_figures_are_the_simulators_and_the_picture_changes_in_place():
+def test_the_figures_are_the_simulators_and_the_slowest_stage_is_picked_out():
     widget = bl.explore_cuts(TIMES, stages=2, microbatches=4)
-    image, before = widget.image, widget.image.value
-    widget.sliders[0].value = 6
-    assert widget.image is image and image.value != before
-    assert shown(widget, "layers") == ["6, 2", "4, 4"]
-    assert shown(widget, "times") == ["15, 12", "9, 18"]
-    assert shown(widget, "held") == ["12, 2", "8, 4"]
+    widget.controls["cut-1"].value = 6
+    assert [bar[3] for bar in block(widget, "layers")["charts"][0]["bars"]] == [1] * 6 + [0] * 2
+    assert row(widget, "layers") == ["6, 2", "4, 4"]
+    assert row(widget, "times") == ["15, 12", "9, 18"]
+    assert row(widget, "held") == ["12, 2", "8, 4"]
     for microbatches in (1, 4, 64):
-        widget.microbatches.value = microbatches
+        widget.controls["microbatches"].value = microbatches
         steps = [bl.simulate(bl.schedule("1f1b", 2, microbatches), bl.Costs(f)) for f in ([5, 4], [3, 6])]
-        assert shown(widget, "makespan") == [f"{step.makespan:g}" for step in steps]
-        assert shown(widget, "bubble") == [f"{step.bubble:.1%}" for step in steps]
+        assert row(widget, "makespan") == [f"{step.makespan:g}" for step in steps]
+        assert row(widget, "bubble") == [f"{step.bubble:.1%}" for step in steps]
 
 
 def test_a_cut_pushes_its_neighbours_and_stops_before_a_stage_is_empty():
     widget = bl.explore_cuts(TIMES, stages=4)
     for slider, to, cuts in [(0, 5, [0, 5, 6, 7, 8]), (0, 7, [0, 5, 6, 7, 8]), (2, 1, [0, 1, 2, 3, 8])]:
-        widget.sliders[slider].value = to
+        widget.controls[f"cut-{slider + 1}"].value = to
         assert widget.cuts == cuts
 
 
@@ -44,22 +40,26 @@ def test_any_drag_leaves_every_stage_a_layer(layers, stages):
     rng = random.Random(layers)
     widget = bl.explore_cuts((rng.random() for _ in range(layers)), stages, microbatches=2)
     for _ in range(4):
-        rng.choice(widget.sliders).value = rng.choice([1, rng.randrange(layers), layers - 1])
+        widget.controls[f"cut-{rng.randrange(1, stages)}"].value = rng.choice(
+            [1, rng.randrange(layers), layers - 1]
+        )
         sizes = [stop - start for start, stop in pairwise(widget.cuts)]
-        assert min(sizes) >= 1 and shown(widget, "layers")[0] == ", ".join(map(str, sizes))
+        assert min(sizes) >= 1 and row(widget, "layers")[0] == ", ".join(map(str, sizes))
 
 
 def test_the_buttons_set_the_cuts():
     widget = bl.explore_cuts(TIMES, stages=3, cuts=[0, 1, 2, 8])
     assert widget.cuts == [0, 1, 2, 8]
-    widget.balance.click()
-    assert widget.cuts == [0, 4, 7, 8] and shown(widget, "times")[0] == "9, 9, 9"
-    widget.uniform.click()
-    assert len(set(shown(widget, "layers"))) == 1
+    widget.handle("balance")
+    assert widget.cuts == [0, 4, 7, 8] and row(widget, "times")[0] == "9, 9, 9"
+    widget.handle("uniform")
+    assert len(set(row(widget, "layers"))) == 1
 
 
 def test_a_saved_notebook_shows_a_picture():
-    data, metadata = bl.explore_cuts(TIMES)._repr_mimebundle_()
+    widget = bl.explore_cuts(TIMES, cuts=[0, 1, 2, 3, 8])
+    data, metadata = widget._repr_mimebundle_()
+    assert open_app(json.loads(json.dumps(metadata["bubblelab"]))).page() == widget.app.page()
     assert "application/vnd.jupyter.widget-view+json" in data
     assert base64.b64decode(data["image/png"]).startswith(b"\x89PNG")
     assert "simulated" in metadata["image/png"]["alt"]

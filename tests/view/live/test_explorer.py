@@ -1,63 +1,66 @@
-"""The explorer, driven through its widgets as a browser would drive it."""
+"""The explorer, driven through its controls, and read from the page that it sends."""
 
 import base64
-import gc
 import io
+import json
 import random
-import re
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
+from pages import block, move, notes, offered, row
 from PIL import Image
 
 import bubblelab as bl
-from bubblelab.schedules.catalog import CATALOG, NamedSchedule
-from bubblelab.view.figure import Figure
-from bubblelab.view.live.explorer import PANELS, Explorer
-from bubblelab.view.live.setting import RANGES, Setting
+from bubblelab.schedules.catalog import CATALOG
+from bubblelab.view.live.apps import open_app
+from bubblelab.view.live.apps.explorer import PANELS, ExplorerApp
+from bubblelab.view.live.apps.setting import RANGES
+from bubblelab.view.live.explorer import Explorer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
 
-def values(explorer, name):
-    return re.findall(f'class="bl-value-{name}">(.*?)<', explorer.figures.value)
-
-
-def text(widget):
-    return re.sub("<.*?>", "", widget.value)
-
-
-def move(explorer, **positions):
-    for name, value in positions.items():
-        explorer.controls[name].value = value
-
-
-def picture(explorer):
-    return Image.open(io.BytesIO(explorer.image.value))
-
-
 def with_run(run):
-    return Explorer(Setting("1f1b", "interleaved", 4, 8, 2, 2.0, 0.5), PANELS, run)
+    return Explorer(ExplorerApp("1f1b", "interleaved", chunks=2, link=0.5, run=run))
 
 
-def test_the_figures_and_the_picture_move_together():
+def paced(schedule, pace):
+    return replace(bl.simulate(schedule, pace), kind="paced")
+
+
+def titles(explorer):
+    return [panel["title"] for panel in block(explorer, "timeline")["panels"]]
+
+
+def sliders(explorer):
+    return [name for name in offered(explorer) if name in RANGES]
+
+
+def forwards_first(stages, microbatches):
+    return [[(rank, kind, m) for kind in "FB" for m in range(microbatches)] for rank in range(stages)]
+
+
+def test_the_figures_and_the_pictures_move_together():
     explorer = bl.explore()
-    before = explorer.image.value
     move(explorer, stages=8, microbatches=32, chunks=2, compare="interleaved")
-    assert values(explorer, "formula") == values(explorer, "bubble") == ["17.9%", "9.9%"]
-    assert values(explorer, "makespan") == ["117", "106.5"]
-    assert values(explorer, "transfers") == ["448", "960"]
-    assert [held.split(",")[0] for held in values(explorer, "held")] == ["8", "23"]
-    assert explorer.image.value != before
+    assert row(explorer, "formula") == row(explorer, "bubble") == ["17.9%", "9.9%"]
+    assert row(explorer, "makespan") == ["117", "106.5"]
+    assert row(explorer, "transfers") == ["448", "960"]
+    assert [held.split(",")[0] for held in row(explorer, "held")] == ["8", "23"]
+    assert titles(explorer) == ["1F1B, S=8, M=32", "Interleaved, v=2, S=8, M=32"]
+    _, memory, transfers = block(explorer, "charts")["charts"]
+    assert [bar[2] for bar in memory["bars"][::8]] == [8, 11.5]
+    assert sum(bar[2] for bar in transfers["bars"]) == 448 + 960
+    assert (explorer.setting.stages, explorer.controls["compare"].value) == (8, "interleaved")
 
 
 def test_the_costs_reach_the_simulation_and_not_the_formula():
     explorer = bl.explore("gpipe")
     move(explorer, backward=3, link=1)
-    assert values(explorer, "makespan") == ["50"]
-    assert (values(explorer, "formula"), values(explorer, "bubble")) == (["27.3%"], ["36.0%"])
+    assert row(explorer, "makespan") == ["50"]
+    assert (row(explorer, "formula"), row(explorer, "bubble")) == (["27.3%"], ["36.0%"])
 
 
 @pytest.mark.parametrize("name", CATALOG)
@@ -66,96 +69,178 @@ def test_both_ends_of_every_slider(name):
     for slider, (_, low, high, _) in RANGES.items():
         for value in (high, low):
             move(explorer, **{slider: value})
-            assert values(explorer, "bubble") or text(explorer.message)
+            assert row(explorer, "bubble") or notes(explorer)
 
 
 def test_the_largest_setting():
     explorer = bl.explore("interleaved", "naive", **{name: limits.high for name, limits in RANGES.items()})
-    assert values(explorer, "transfers") == [str(2 * 64 * 63), str(2 * 64 * 15)]
+    assert row(explorer, "transfers") == [str(2 * 64 * 63), str(2 * 64 * 15)]
 
 
-@pytest.mark.parametrize("moves", [12, pytest.param(200, marks=pytest.mark.slow)])
-def test_random_moves_keep_one_picture_and_leave_no_figures(moves):
-    def figures():
-        gc.collect()
-        return sum(type(each) is Figure for each in gc.get_objects())
-
-    rng, explorer = random.Random(0), bl.explore()
-    children, before = explorer.children, figures()
-    for _ in range(moves):
-        name = rng.choice(list(explorer.controls))
-        span = RANGES.get(name)
-        move(explorer, **{name: rng.uniform(span.low, span.high) if span else rng.choice(list(CATALOG))})
-        assert picture(explorer).width > 1000
-    assert explorer.children == children
-    assert figures() <= before
+def test_one_f_one_b_answers_to_v_by_interleaving():
+    explorer = bl.explore()
+    move(explorer, chunks=2)
+    assert titles(explorer) == ["Interleaved 1F1B, v=2, S=4, M=8"]
+    assert row(explorer, "formula") == row(explorer, "bubble") == ["15.8%"]
 
 
-def test_a_slider_that_has_no_effect_says_so():
-    assert "1F1B keeps v=1" in text(bl.explore(chunks=3).message)
-    assert text(bl.explore(compare="interleaved", chunks=3).message) == ""
+def test_every_slider_that_is_shown_changes_the_step():
+    rng = random.Random(0)
+    pairs = [(name, None) for name in CATALOG] + [rng.sample(list(CATALOG), 2) for _ in range(10)]
+    own = [(forwards_first, "1f1b"), ("1f1b", bl.schedule("gpipe", 2, 4))]
+    for pair in pairs + own:
+        explorer = bl.explore(*pair, stages=2, microbatches=6)
+        for name in sliders(explorer):
+            before = row(explorer, "makespan")
+            explorer.controls[name].value += 1
+            assert row(explorer, "makespan") != before, (pair, name)
 
 
-def test_a_refusal_is_a_sentence_and_the_next_move_recovers(monkeypatch):
-    def fussy(rank, stages, microbatches, chunks):
-        if microbatches < 2 * stages:
-            raise bl.ScheduleError("Fussy refuses M < 2S.")
-        return CATALOG["interleaved"].generate(rank, stages, microbatches, chunks)
-
-    monkeypatch.setitem(CATALOG, "fussy", NamedSchedule("Fussy", fussy, usual_chunks=2))
-    explorer = bl.explore("fussy", microbatches=7)
-    assert "Fussy refuses M &lt; 2S." in explorer.message.value
-    assert (explorer.image.layout.display, explorer.button.disabled) == ("none", True)
-    move(explorer, compare="gpipe")
-    assert values(explorer, "bubble") == ["30.0%"]
-    move(explorer, microbatches=8)
-    assert values(explorer, "formula") == ["no formula", "27.3%"]
-    assert (explorer.message.value, explorer.image.layout.display) == ("", None)
+def test_a_v_that_cannot_be_used_has_no_slider_and_is_mentioned():
+    explorer = bl.explore("gpipe", chunks=3)
+    assert "chunks" not in sliders(explorer) and "GPipe keeps v=1" in notes(explorer)
+    move(explorer, compare="interleaved")
+    assert "chunks" in sliders(explorer) and notes(explorer) == ""
 
 
-def test_the_scrubber_says_where_each_microbatch_is():
-    explorer = bl.explore("gpipe", stages=2, microbatches=4, backward=1, link=1)  # the step takes 12
-    before = explorer.image.value
-    explorer.time.value = 20
-    assert "time 2.4rank 0: F2rank 1: F0Micro-batches not begun: 3; on a link: 1." in text(explorer.where)
-    assert explorer.image.value != before
-    explorer.time.value = 100
-    assert "rank 0: idlerank 1: idleMicro-batches done: 0–3." in text(explorer.where)
+def test_the_formula_stays_the_lessons_below_its_range_and_says_so():
+    explorer = bl.explore("interleaved", "1f1b", stages=4, microbatches=2, chunks=2)
+    assert row(explorer, "formula") == ["42.9% (too low: the formula needs M ≥ S)", "60.0%"]
+    assert row(explorer, "bubble") == ["55.6%", "60.0%"]
+
+
+def test_a_schedule_fixes_the_size_of_what_it_is_compared_with():
+    explorer = bl.explore(bl.Schedule(forwards_first(2, 70)), "gpipe")
+    assert sliders(explorer) == ["backward", "link"]
+    assert titles(explorer) == ["Your schedule, S=2, M=70", "GPipe, S=2, M=70"]
+    assert row(explorer, "makespan") == ["213", "213"]
+    assert row(explorer, "formula") == ["no formula", "1.4%"]
+
+
+def test_sliders_call_a_function_and_the_dropdown_keeps_it():
+    explorer = bl.explore("1f1b", compare=forwards_first)
+    move(explorer, stages=3, microbatches=5)
+    assert row(explorer, "held") == ["3, 2, 1", "5, 5, 5"]
+    key = offered(explorer)["compare"]["value"]
+    explorer.handle("compare", "")
+    explorer.handle("schedule", key)
+    assert titles(explorer) == ["forwards_first, S=3, M=5"] and "chunks" not in sliders(explorer)
+
+
+@pytest.mark.parametrize(
+    ("function", "chunks"),
+    [
+        (lambda S, M, depth: bl.schedule("interleaved", S, M, depth), 3),
+        (lambda S, M, *, chunks=1: bl.schedule("interleaved", S, M, chunks).rows, 3),
+        (lambda S, M, name="zb_v": bl.schedule(name, S, M), 2),
+    ],
+)
+def test_v_goes_only_to_a_function_that_asks_for_it(function, chunks):
+    explorer = bl.explore(function, chunks=3)
+    assert titles(explorer) == [f"Your schedule, v={chunks}, S=4, M=8"]
+    assert ("chunks" in sliders(explorer)) == (chunks == 3)
+
+
+def test_an_error_is_shown_with_its_line_and_the_next_move_recovers():
+    def fussy(stages, microbatches):
+        share = 1 / (microbatches - 8)
+        return forwards_first(stages, microbatches) if share else []
+
+    explorer = bl.explore(fussy)
+    assert notes(explorer) == (
+        "fussy at S=4, M=8: ZeroDivisionError: division by zero\n"
+        f"Line {fussy.__code__.co_firstlineno + 1}, in fussy: share = 1 / (microbatches - 8)"
+    )
+    assert block(explorer, "timeline") is None and offered(explorer)["run"]["disabled"]
+    assert "image/png" not in explorer._repr_mimebundle_()[0]
+    move(explorer, microbatches=9)
+    assert (notes(explorer), row(explorer, "bubble")) == ("", ["25.0%"])
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (lambda S, M: None, "must return a Schedule"),
+        (lambda S, M: [["0F0", "junk"]], "junk"),
+        (lambda S, M: [["0B0", "0F0"]], "0B0"),
+        (lambda S, M: [], "Your schedule at S=4, M=8: "),
+        (lambda S, M: sys.exit(3), "SystemExit: 3"),
+        (lambda S, M: bl.schedule("2f2b", S, M), 'bl.schedule("2f2b", S, M)'),
+        (lambda S, M: forwards_first(2, M), "asked for S=4, M=8, and gave S=2, M=8"),
+        (bl.Schedule([["0F0"]]), "0B0 is missing"),
+    ],
+)
+def test_a_wrong_schedule_is_a_note_beside_the_one_that_works(source, words):
+    explorer = bl.explore("gpipe", source)
+    assert words in notes(explorer)
+    assert row(explorer, "bubble")[0].endswith("%")
+
+
+@pytest.mark.parametrize(
+    "event", [("stages", "4"), ("link", float("nan")), ("schedule", "2f2b"), ("schedule", [1]), ("pace", 1)]
+)
+def test_a_bad_event_is_a_note_and_changes_nothing(event):
+    explorer = bl.explore()
+    before = explorer.setting
+    explorer.handle(*event)
+    assert notes(explorer) and explorer.setting == before
+    explorer.handle("stages", 99)
+    assert (notes(explorer), explorer.setting.stages) == ("", 16)
 
 
 @pytest.mark.parametrize("panel", PANELS)
 def test_show_picks_the_panels(panel):
     explorer = bl.explore(show=panel)
-    for name, row in {"bubble": "formula", "memory": "held", "transfers": "transfers"}.items():
-        assert bool(values(explorer, row)) == (name == panel)
-    assert (explorer.time in explorer.children[1].children) == (panel == "scrubber")
-    assert 200 < picture(explorer).height < 400
+    for name, shown in {"bubble": "formula", "memory": "held", "transfers": "transfers"}.items():
+        assert bool(row(explorer, shown)) == (name == panel)
+    if panel in ("timeline", "scrubber"):
+        assert block(explorer, "timeline")["playable"] == (panel == "scrubber")
+    else:
+        assert block(explorer, "timeline") is None and len(block(explorer, "charts")["charts"]) == 1
 
 
-def test_the_output_carries_a_still_picture_and_stable_text():
-    data, metadata = bl.explore()._repr_mimebundle_()
+def test_the_output_carries_a_still_picture_stable_text_and_the_spec():
+    explorer = bl.explore(link=0.5, show=["timeline", "memory"])
+    data, metadata = explorer._repr_mimebundle_()
     assert Image.open(io.BytesIO(base64.b64decode(data["image/png"]))).format == "PNG"
-    assert "1F1B, S=4, M=8: simulated; the bubble is 27.3%" in metadata["image/png"]["alt"]
+    assert "1F1B, S=4, M=8: simulated" in metadata["image/png"]["alt"]
     assert "application/vnd.jupyter.widget-view+json" in data
-    assert data["text/plain"] == bl.explore("gpipe")._repr_mimebundle_()[0]["text/plain"]
+    assert data["text/plain"] == "<Explorer: run this cell in JupyterLab to move its sliders>"
+    assert open_app(json.loads(json.dumps(metadata["bubblelab"]))).page() == explorer.app.page()
 
 
-def test_the_button_adds_a_measurement_that_lasts_until_the_setting_changes():
-    paces = []
+def test_the_button_adds_a_measurement_at_a_pace_of_a_few_seconds():
+    paces, said = [], []
 
     def run(schedule, pace):
         paces.append(pace)
-        return replace(bl.simulate(schedule, pace), kind="paced")
+        said.append(notes(explorer))
+        return paced(schedule, pace)
 
     explorer = with_run(run)
-    height = picture(explorer).height
-    explorer.button.click()
-    assert values(explorer, "measured") == values(explorer, "bubble")
+    explorer.handle("run")
+    assert row(explorer, "measured") == row(explorer, "bubble")
     assert paces[1] == paces[0].per_chunk(2)
-    assert 1 < paces[0].forward * sum(map(float, values(explorer, "makespan"))) < 5
-    assert picture(explorer).height > height
+    assert 1 < paces[0].forward * sum(map(float, row(explorer, "makespan"))) < 5
+    assert said[1].startswith("Running Interleaved, v=2") and notes(explorer) == ""
+    assert len(titles(explorer)) == 4
+
+
+def test_a_move_after_a_run_keeps_the_measurement_and_says_where_it_is():
+    explorer = with_run(paced)
+    explorer.handle("run")
+    measured = row(explorer, "measured")
     move(explorer, microbatches=9)
-    assert (values(explorer, "measured"), picture(explorer).height) == ([], height)
+    assert row(explorer, "measured") == []
+    assert f"1F1B at {measured[0]}" in notes(explorer) and "go back to M = 8." in notes(explorer)
+    move(explorer, microbatches=8)
+    assert (row(explorer, "measured"), notes(explorer)) == (measured, "")
+
+
+def test_without_the_runtime_the_button_says_what_it_needs():
+    explorer = Explorer(ExplorerApp(forwards_first))
+    explorer.handle("run")
+    assert "need the installed course" in notes(explorer)
 
 
 @pytest.mark.parametrize("error", [ValueError, RuntimeError, KeyboardInterrupt])
@@ -164,21 +249,21 @@ def test_a_failed_run_is_a_sentence(error):
         raise error("The run was interrupted.")
 
     explorer = with_run(run)
-    explorer.button.click()
-    assert (text(explorer.message), explorer.button.disabled) == ("The run was interrupted.", False)
+    explorer.handle("run")
+    assert (notes(explorer), offered(explorer)["run"]["disabled"]) == ("The run was interrupted.", False)
 
 
 def test_a_run_that_would_take_minutes_is_refused():
     explorer = bl.explore("naive", stages=16, microbatches=64, backward=4)
-    explorer.button.click()
-    assert "would take 51 s" in text(explorer.message)
+    explorer.handle("run")
+    assert "would take 51 s" in notes(explorer)
 
 
 def test_the_button_runs_real_processes():
     explorer = bl.explore(stages=2, microbatches=2)
-    explorer.button.click()
-    assert text(explorer.message) == ""
-    (measured,) = values(explorer, "measured")
+    explorer.handle("run")
+    assert notes(explorer) == ""
+    (measured,) = row(explorer, "measured")
     assert 0 < float(measured.rstrip("%")) < 100
 
 
@@ -187,6 +272,8 @@ def test_the_button_runs_real_processes():
     [
         ({"schedule": "2f2b"}, "no schedule called"),
         ({"compare": "2f2b"}, "no schedule called"),
+        ({"schedule": 3}, "a Schedule, or a function"),
+        ({"schedule": lambda rank: []}, r"must take .* it takes \(rank\)"),
         ({"stages": 0}, "stages.*got 0"),
         ({"microbatches": 1000}, "microbatches from 1 to 64"),
         ({"link": float("nan")}, "link from 0 to 4"),

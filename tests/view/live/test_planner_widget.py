@@ -1,86 +1,108 @@
 """The planner's widget shows what `bl.plan` finds for its controls."""
 
 import base64
-import html
+import json
 import re
 
 import pytest
+from pages import block, move, notes, offered
 
 import bubblelab as bl
+from bubblelab.view.live.apps import open_app
 
 CONFIG = {"model_type": "gpt2", "n_layer": 6, "n_embd": 768, "n_head": 12, "vocab_size": 50257}
 
 
-def shown(widget, name):
-    return re.findall(f'class="bl-value-{name}">(.*?)<', widget.figures.value)
+def settings(widget):
+    return [section["code"] for section in block(widget, "settings")["sections"]]
 
 
 def assert_shows(widget, found):
-    layouts = found.layouts[:8]
-    assert shown(widget, "step") == [f"{each.step_seconds:.2f}" for each in layouts]
-    assert shown(widget, "memory") == [f"{each.memory_gb:.1f}" for each in layouts]
-    assert shown(widget, "bubble") == [f"{each.bubble:.1%}" for each in layouts]
-    assert found.reason in html.unescape(widget.message.value)
+    rows = block(widget, "figures")["rows"] if found.layouts else []
+    shown = [(row["cells"][2], row["cells"][3], row["cells"][5]) for row in rows]
+    assert shown == [
+        (f"{each.memory_gb:.1f}", f"{each.bubble:.1%}", f"{each.step_seconds:.2f}")
+        for each in found.layouts[:8]
+    ]
+    assert found.reason in notes(widget)
 
 
 def test_every_control_reaches_the_planner():
     widget, cluster = bl.explore_plan(), {"gpus": 64}
     assert_shows(widget, bl.plan("llama3-70b", bl.Cluster(64)))
-    assert "Estimated, not measured" in widget.figures.value
+    assert "Estimated, not measured" in block(widget, "figures")["caption"]
     moves = {"gpus": 16_384, "memory_gb": 24, "node_size": 4, "node_link_gb_s": 32, "network_gb_s": 1}
     for name, value in moves.items():
-        before = widget.image.value
         widget.controls[name].value = cluster[name] = value
         assert_shows(widget, bl.plan("llama3-70b", bl.Cluster(**cluster)))
-        assert widget.image.value != before
-    widget.controls["model"].label = "Llama 3 8B"
-    assert_shows(widget, bl.plan("llama3-8b", bl.Cluster(**cluster)))
+    move(widget, model="llama3-8b", sequence=1024)
+    assert_shows(widget, bl.plan("llama3-8b", bl.Cluster(**cluster), sequence=1024))
 
 
 def test_the_settings_are_those_of_the_chosen_row_until_the_ranking_changes():
     widget = bl.explore_plan()
-    widget.choice.value = 3
-    assert "\n".join(widget.plan.megatron_flags(2)) in widget.settings.value
-    steps = widget.plan.layouts[2].microbatches
-    assert f'"gradient_accumulation_steps": {steps},' in html.unescape(widget.settings.value)
-    widget.controls["gpus"].value = 128
-    assert widget.choice.value == 1
-    assert "\n".join(widget.plan.megatron_flags(0)) in widget.settings.value
+    move(widget, row=3)
+    megatron, deepspeed = settings(widget)
+    assert megatron.splitlines() == widget.plan.megatron_flags(2)
+    assert f'"gradient_accumulation_steps": {widget.plan.layouts[2].microbatches},' in deepspeed
+    move(widget, gpus=128)
+    assert widget.controls["row"].value == 1
+    assert settings(widget)[0].splitlines() == widget.plan.megatron_flags(0)
 
 
 def test_the_flags_ask_for_the_estimated_rank_order_and_for_what_fsdp_requires():
     widget = bl.explore_plan()
     kinds = set()
     for row, layout in enumerate(widget.plan.layouts[:8], start=1):
-        widget.choice.value = row
+        move(widget, row=row)
         flags = ("--use-tp-pp-dp-mapping", "--ckpt-format fsdp_dtensor")
         kinds.add(kind := (layout.stages > 1 and layout.data > 1, layout.zero == 3))
-        assert tuple(flag in widget.settings.value for flag in flags) == kind
+        assert tuple(flag in settings(widget)[0] for flag in flags) == kind
     assert {(True, False), (False, True)} <= kinds
 
 
 def test_when_nothing_fits_the_reason_replaces_the_layouts():
     widget = bl.explore_plan("llama3-405b", gpus=8)
-    assert "Nothing fits" in widget.message.value
-    assert (widget.image.layout.display, widget.figures.value, widget.settings.value) == ("none", "", "")
-    widget.controls["gpus"].value = 1024
-    assert (widget.image.layout.display, widget.message.value) == (None, "")
+    assert "Nothing fits" in notes(widget)
+    assert [block(widget, id) for id in ("charts", "figures", "settings")] == [None] * 3
+    move(widget, gpus=1024)
+    assert block(widget, "charts") and notes(widget) == ""
+
+
+def test_what_is_needed_never_reads_the_same_as_what_is_usable():
+    needed = float(re.search(r"needs ([\d.]+) GB", notes(bl.explore_plan(gpus=16)))[1])
+    assert 72 < needed < 72.5
+    for memory in (80, *(needed / 0.9 - step / 50 for step in range(4, 8))):
+        reason = bl.plan("llama3-70b", bl.Cluster(16, memory)).reason
+        needs, usable = re.search(r"needs ([\d.]+) GB.* only ([\d.]+) of", reason).groups()
+        assert float(needs) > float(usable)
+
+
+def test_the_advice_to_shorten_sequences_can_be_followed():
+    widget = bl.explore_plan("llama3-8b", gpus=1024)
+    move(widget, memory_gb=8, sequence=131_072)
+    assert "Try shorter sequences" in notes(widget)
+    widget.handle("sequence", offered(widget)["sequence"]["options"][3][0])
+    assert widget.plan.layouts
 
 
 def test_a_config_and_any_number_of_gpus_can_be_the_start():
-    assert_shows(bl.explore_plan(CONFIG, gpus=24), bl.plan(CONFIG, bl.Cluster(24)))
+    widget = bl.explore_plan(CONFIG, gpus=24)
+    assert_shows(widget, bl.plan(CONFIG, bl.Cluster(24)))
+    assert open_app(json.loads(json.dumps(widget.app.spec()))).page() == widget.app.page()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["model", "gpus", "memory_gb", "node_size", "node_link_gb_s", "network_gb_s"]
+    "name", ["model", "sequence", "gpus", "memory_gb", "node_size", "node_link_gb_s", "network_gb_s"]
 )
 def test_every_stop_of_a_control_gives_layouts_or_a_reason(name):
     widget = bl.explore_plan()
-    for _, value in widget.controls[name].options:
-        widget.controls[name].value = value
+    for value, _ in offered(widget)[name]["options"]:
+        widget.handle(name, value)
+        assert offered(widget)[name]["value"] == value
         assert_shows(widget, widget.plan)
-        assert bool(shown(widget, "step")) != ("Nothing fits" in widget.message.value)
+        assert bool(widget.plan.layouts) != ("Nothing fits" in notes(widget))
 
 
 def test_a_saved_notebook_shows_a_picture():

@@ -1,0 +1,71 @@
+"""The plain blocks, in Chromium."""
+
+import pytest
+from playwright.sync_api import expect
+
+import bubblelab as bl
+from bubblelab.view.live.apps.cuts import CutsApp
+from bubblelab.view.live.apps.explorer import ExplorerApp
+from bubblelab.view.live.apps.planner import PlannerApp
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
+
+APPS = {
+    "explorer": lambda: ExplorerApp("interleaved", "1f1b", chunks=2),
+    "cuts": lambda: CutsApp([1, 2, 2, 2, 2, 2, 2, 6]),
+    "planner": PlannerApp,
+}
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@pytest.mark.parametrize("name", APPS)
+@pytest.mark.parametrize(("theme", "width"), [("light", 560), ("dark", 360)])
+def test_an_app_is_legible_and_accessible_in_a_narrow_page(show, axe, name, theme, width):
+    page = show(APPS[name](), theme=theme, width=width)
+    heights = page.locator(".bl-chart text").evaluate_all(
+        "all => all.map(it => it.getBoundingClientRect().height)"
+    )
+    assert min(heights) >= 11
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    axe(page)
+
+
+def test_a_drag_sends_only_its_first_and_its_newest_value(show):
+    sizes = []
+
+    def recorded(stages, microbatches):
+        sizes.append(microbatches)
+        return bl.schedule("gpipe", stages, microbatches)
+
+    page = show(ExplorerApp(recorded))
+    slider = page.get_by_role("slider", name="micro-batches, M")
+    slider.evaluate("""input => {
+        for (let value = 9; value <= 40; value++) {
+            input.value = value;
+            input.dispatchEvent(new Event("input"));
+        }
+    }""")
+    expect(page.locator(".bl-value-makespan")).to_have_text("129")
+    expect(slider).to_have_value("40")
+    assert sizes == [8, 9, 40]
+
+
+def test_keys_alone_reach_the_controls_and_focus_survives_a_slider_that_goes(show):
+    page = show(ExplorerApp())
+    for key in ("Tab", "Tab", "Tab", "ArrowRight"):
+        page.keyboard.press(key)
+    expect(page.locator(".bl-value-held")).to_have_text("5, 4, 3, 2, 1")
+    for key in ("Shift+Tab", "Shift+Tab", "ArrowUp"):
+        page.keyboard.press(key)
+    expect(page.get_by_role("slider", name="chunks, v")).to_have_count(0)
+    expect(page.get_by_role("combobox", name="schedule")).to_be_focused()
+
+
+def test_a_name_and_an_error_stay_text(show):
+    def broken(stages, microbatches):
+        raise ValueError(MARKUP)
+
+    page = show(ExplorerApp(bl.Schedule([["0F0", "0B0"]], MARKUP), broken))
+    expect(page.locator(".bl-notes")).to_contain_text(MARKUP)
+    expect(page.get_by_role("columnheader", name=MARKUP)).to_have_count(1)
+    assert page.locator("img").count() == 0
