@@ -38,6 +38,8 @@ _HOMES = {
     "plot_placement": "view.plots.charts",
     "figure": "view.figure",
     "inspect": "view.live.inspection",
+    "edit": "view.live.editing",
+    "puzzle": "view.live.editing",
     "explore_cuts": "view.live.cuts",
     "explore_plan": "view.live.planner",
     "Lab": "course.lab",

@@ -28,6 +28,8 @@ from .schedules.schedule import Schedule as Schedule
 from .schedules.validation import validate as validate
 from .view.figure import figure as figure
 from .view.live.cuts import explore_cuts as explore_cuts
+from .view.live.editing import edit as edit
+from .view.live.editing import puzzle as puzzle
 from .view.live.inspection import inspect as inspect
 from .view.live.planner import explore_plan as explore_plan
 from .view.plots.charts import plot_bubble as plot_bubble

@@ -8,6 +8,8 @@ from .base import App, Json
 OPENERS: dict[str, tuple[str, str]] = {
     "explorer": ("explorer", "ExplorerApp"),
     "cuts": ("cuts", "CutsApp"),
+    "editor": ("editor", "open_editor"),
+    "puzzle": ("editor", "PuzzleApp"),
     "inspector": ("inspector", "open_inspector"),
     "planner": ("planner", "PlannerApp"),
 }

@@ -3,6 +3,7 @@
 import { create as chart } from "./chart.js";
 import { create as controls } from "./controls.js";
 import { arrange, html } from "./dom.js";
+import { create as editor } from "./editor.js";
 import { create as notes } from "./notes.js";
 import { create as table } from "./table.js";
 import { create as text } from "./text.js";
@@ -24,6 +25,7 @@ import { create as timeline } from "./timeline.js";
 const BLOCK_TYPES = {
   chart,
   controls,
+  editor,
   notes,
   table,
   text,

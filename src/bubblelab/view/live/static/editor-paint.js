@@ -1,0 +1,105 @@
+// What the editor draws over the timeline: names, what never runs and why, the par, and a box in the air.
+
+import { arrow, paintAnswer } from "./timeline-answers.js";
+import { rectOf, xOf } from "./timeline-geometry.js";
+import { outline } from "./timeline-paint.js";
+
+/** @typedef {import("./editor.js").EditorBlock} EditorBlock */
+/** @typedef {import("./editor-drag.js").Drag} Drag */
+/** @typedef {import("./timeline-model.js").Box} Box */
+/** @typedef {import("./timeline-model.js").Item} Item */
+/** @typedef {import("./timeline-paint.js").Scene} Scene */
+
+/** As a schedule's text has it: "0F3". @param {Box} box */
+export function nameOf({ look, microbatch }) {
+  return `${look.stage}${look.kind}${microbatch}`;
+}
+
+/** @param {EditorBlock} block @param {Box} box */
+export function neverRuns({ stop }, box) {
+  return stop !== null && box.start >= stop;
+}
+
+/** @param {Scene} scene @param {EditorBlock} block @param {{hovered: Item | null, selected: Item | null, drag: Drag | null}} state */
+export function paintEditing(scene, block, { hovered, selected, drag }) {
+  const { boxes } = scene.model.panels[0];
+  for (const box of boxes) paintNamed(scene, box, neverRuns(block, box));
+  const asked = hovered ?? selected;
+  paintAnswer(scene, { item: asked?.type === "gap" ? asked : null, critical: false, time: null });
+  if (block.stop !== null) paintStop(scene, block.stop);
+  else if (block.par !== null) paintMark(scene, block.par, "goal");
+  if (hovered?.type === "box") outline(scene, hovered, scene.theme.ink, 1);
+  if (selected?.type === "box") outline(scene, selected, scene.theme.ink, 2.5);
+  for (const [first, then] of block.links) paintLink(scene, boxes[first], boxes[then]);
+  if (drag) paintDrag(scene, drag);
+}
+
+/** A box with as much of its name as fits. @param {Scene} scene @param {Box} box @param {boolean} pale */
+function paintNamed({ pen, layout, theme }, box, pale, offset = 0, lift = 0) {
+  const { x, y, width, height } = rectOf(layout, box);
+  const left = Math.round(x + offset);
+  const shown = Math.max(1, Math.round(x + offset + width) - left - 1);
+  pen.fillStyle = theme.paper;
+  pen.fillRect(left, y - lift, shown + 1, height);
+  pen.fillStyle = box.look.fill;
+  pen.globalAlpha = pale ? 0.3 : 1;
+  pen.fillRect(left, y - lift, shown, height);
+  pen.globalAlpha = 1;
+  const names = [nameOf(box), `${box.look.kind}${box.microbatch}`, String(box.microbatch)];
+  const name = names.find((text) => pen.measureText(text).width + 2 <= shown);
+  pen.fillStyle = pale ? theme.ink : box.look.ink;
+  pen.textAlign = "center";
+  if (name && height >= 10) pen.fillText(name, left + shown / 2, y - lift + height / 2 + 0.5);
+}
+
+/** Time stops here, so the axis does too. @param {Scene} scene @param {number} stop */
+function paintStop(scene, stop) {
+  const { pen, layout, theme } = scene;
+  const x = xOf(layout, stop);
+  pen.fillStyle = theme.paper;
+  pen.fillRect(x - 10, layout.bottom, layout.width, layout.height);
+  pen.fillStyle = theme.muted;
+  pen.textAlign = "left";
+  pen.fillText("the pale actions never run", x, layout.bottom + 13);
+}
+
+/** A dashed line across the rows, named on the axis. @param {Scene} scene @param {number} time @param {string} name */
+function paintMark({ pen, layout, theme }, time, name) {
+  const x = Math.round(xOf(layout, time));
+  pen.fillStyle = theme.ink;
+  for (let y = layout.panels[0].top; y < layout.bottom + 4; y += 6) pen.fillRect(x - 1, y, 1.5, 3);
+  const text = `${name}: ${time}`;
+  const width = pen.measureText(text).width + 30;
+  pen.fillStyle = theme.paper;
+  pen.fillRect(x - width / 2, layout.bottom + 6, width, 16);
+  pen.fillStyle = theme.ink;
+  pen.textAlign = "center";
+  pen.fillText(text, x, layout.bottom + 13);
+}
+
+/** An arrow from a box to one that cannot start before it has ended. @param {Scene} scene @param {Box} first @param {Box} then */
+function paintLink(scene, first, then) {
+  const from = rectOf(scene.layout, first);
+  const to = rectOf(scene.layout, then);
+  // It runs near the edges of the boxes, clear of their names.
+  const near = Math.min(5, from.height / 4);
+  const down = first.rank < then.rank;
+  const level = first.rank === then.rank;
+  const fromY = down ? from.y + from.height - near : from.y + near;
+  const toY = down || level ? to.y + near : to.y + to.height - near;
+  arrow(scene, [from.x + from.width / 2, fromY], [to.x + to.width / 2, toY]);
+}
+
+/** @param {Scene} scene @param {Drag} drag */
+function paintDrag(scene, { box, offset, x }) {
+  const { y, height } = rectOf(scene.layout, box);
+  paintNamed(scene, box, true);
+  paintNamed(scene, box, false, offset, 8);
+  const { pen, theme } = scene;
+  const home = rectOf(scene.layout, box);
+  pen.strokeStyle = theme.ink;
+  pen.lineWidth = 1;
+  pen.strokeRect(home.x + offset, y - 8, home.width - 1, height);
+  pen.fillStyle = theme.ink;
+  pen.fillRect(x - 2, y - 3, 3, height + 6);
+}

@@ -1,0 +1,48 @@
+// The schedule as text, to keep across a restart and to bring back.
+
+import { html } from "./dom.js";
+
+const HELP = "A restart loses your edits. Keep this text, and paste it back here or into bl.Schedule.from_csv.";
+
+export class TextBox {
+  text = "";
+
+  /** @param {(text: string) => void} use */
+  constructor(use) {
+    this.area = html("textarea", { "aria-label": "The schedule as text", spellcheck: "false", wrap: "off" });
+    this.note = html("span", { role: "status" }, HELP);
+    const copy = html("button", { type: "button", class: "bl-button" }, "Copy");
+    const paste = html("button", { type: "button", class: "bl-button" }, "Use this text");
+    copy.addEventListener("click", () => this.copy());
+    paste.addEventListener("click", () => use(this.area.value));
+    const tools = html("div", { class: "bl-editor-tools" }, copy, paste, this.note);
+    this.element = html("div", { class: "bl-editor-text", hidden: true }, this.area, tools);
+
+    this.button = html("button", { type: "button", class: "bl-button", "aria-expanded": "false" }, "As text");
+    this.button.addEventListener("click", () => {
+      this.element.hidden = !this.element.hidden;
+      this.button.ariaExpanded = String(!this.element.hidden);
+    });
+  }
+
+  /** Text that was refused stays, to be mended. @param {string} text */
+  update(text) {
+    if (text === this.text) return;
+    this.text = text;
+    this.area.value = text;
+    this.area.rows = Math.min(9, text.split("\n").length);
+    this.note.textContent = HELP;
+  }
+
+  async copy() {
+    this.area.select();
+    try {
+      await navigator.clipboard.writeText(this.area.value);
+      this.note.textContent = "Copied.";
+    } catch {
+      // A page that is not served over HTTPS or from this machine has no clipboard.
+      this.area.focus();
+      this.note.textContent = "The text is selected: copy it with Ctrl+C or ⌘C.";
+    }
+  }
+}

@@ -1,0 +1,103 @@
+"""The editor in Chromium: mouse, touch and keys."""
+
+import pytest
+from playwright.sync_api import expect
+
+import bubblelab as bl
+from bubblelab.view.live.apps.editor import EditorApp, PuzzleApp
+
+pytestmark = pytest.mark.slow
+
+
+def point(page, rank, time, until):
+    """Where a time lies in a rank's row, on an axis that ends at `until`."""
+    picture = page.get_by_role("application").bounding_box()
+    left, right, top, row = 50, picture["width"] - 84, 21, 34
+    return picture["x"] + left + (right - left) * time / until, picture["y"] + top + row * (rank + 0.5)
+
+
+def step_time(page):
+    return page.locator(".bl-value-now").first
+
+
+def press(page, keys):
+    for key in keys.split():
+        page.keyboard.press(key)
+
+
+def test_a_box_is_dragged_by_the_mouse_and_escape_drops_it(show):
+    app = EditorApp(bl.schedule("naive", 2, 2))
+    page = show(app)
+    for escape in [True, False]:
+        page.mouse.move(*point(page, 0, 6.5, until=12))
+        page.mouse.down()
+        page.mouse.move(*point(page, 0, 2, until=12), steps=4)
+        if escape:
+            page.keyboard.press("Escape")
+        page.mouse.up()
+        expect(step_time(page)).to_have_text("12" if escape else "9")
+    assert app.past == [app.start]
+    page.mouse.move(*point(page, 0, 3, until=12))
+    expect(page.locator(".bl-editor-foot")).to_contain_text("Rank 0 waits for 1B0")
+    page.get_by_role("button", name="Undo").click()
+    expect(step_time(page)).to_have_text("12")
+
+
+def test_a_box_is_dragged_by_a_finger(show):
+    page = show(EditorApp(bl.schedule("naive", 2, 2)), width=420, has_touch=True)
+    browser = page.context.new_cdp_session(page)
+    for kind, time in [("touchStart", 6.5), ("touchMove", 4), ("touchMove", 2)]:
+        x, y = point(page, 0, time, until=12)
+        browser.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y}]})
+    browser.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    expect(step_time(page)).to_have_text("9")
+
+
+def test_keys_alone_split_move_and_join(show):
+    app = EditorApp(bl.schedule("gpipe", 1, 2))
+    page = show(app)
+    text = page.get_by_label("The schedule as text")
+    page.get_by_role("application").focus()
+    press(page, "Home ArrowRight ArrowRight s ArrowRight Shift+ArrowRight")
+    expect(text).to_have_value("0F0,0F1,0I0,0B1,0W0\n")
+    press(page, "s Shift+ArrowLeft")
+    expect(text).to_have_value("0F0,0B0,0F1,0B1\n")
+    press(page, "z Control+z y")
+    expect(text).to_have_value("0F0,0F1,0B0,0B1\n")
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_an_action_that_never_runs_is_moved_out_of_its_deadlock(show, axe, theme):
+    page = show(PuzzleApp(4), theme=theme, width=900)
+    expect(page.locator("[data-block=notes]")).to_contain_text("Deadlock.")
+    page.get_by_role("button", name="As text").click()
+    axe(page)
+    page.get_by_role("application").focus()
+    press(page, "Home ArrowRight ArrowRight")
+    expect(page.locator(".bl-editor-foot")).to_contain_text("It never runs.")
+    press(page, "Shift+ArrowRight")
+    expect(page.locator("[data-block=notes]")).to_be_empty()
+    page.get_by_label("The schedule as text").fill(bl.schedule("1f1b", 3, 4).to_csv())
+    page.get_by_role("button", name="Use this text").click()
+    expect(page.locator("[data-block=solved]")).to_contain_text("Solved")
+    axe(page)
+
+
+def test_a_name_and_a_refusal_stay_text(show):
+    page = show(EditorApp(bl.Schedule([["0F0", "0B0"]], name="<b>mine</b>")))
+    page.get_by_role("button", name="As text").click()
+    page.get_by_label("The schedule as text").fill("<b>")
+    page.get_by_role("button", name="Use this text").click()
+    expect(page.locator("[data-block=notes]")).to_contain_text("<B>")
+    expect(page.locator(".bl-timeline-name")).to_contain_text("<b>mine</b>")
+    assert page.locator("b").count() == 0
+
+
+def test_in_jupyterlab_the_next_cell_sees_the_edit(open_notebook):
+    opening = "import bubblelab as bl\neditor = bl.edit(bl.schedule('naive', 2, 2))\neditor"
+    notebook = open_notebook("editor.ipynb", opening, "print(*editor.schedule.rows[0])")
+    output = notebook.run("bl.edit")
+    output.get_by_role("application").focus()
+    press(notebook.page, "Home End ArrowLeft m Shift+ArrowLeft z y")
+    expect(step_time(output)).to_have_text("9")
+    expect(notebook.run("print")).to_contain_text("0F0 0F1 0B0 0B1")
