@@ -165,9 +165,10 @@ def test_two_panels_are_short_accessible_and_keep_a_name_as_text(show, axe, them
     axe(page)
 
 
-def test_the_canvas_follows_a_change_of_theme(timeline):
+def test_the_canvas_follows_a_change_of_theme_made_while_it_is_hidden(timeline):
     view = timeline()
-    view.point_at(1, 3.5)
-    view.page.evaluate("document.body.dataset.theme = 'dark'")
-    veil = "document.querySelectorAll('canvas')[1].getContext('2d').getImageData(55, 26, 1, 1).data[0]"
-    view.page.wait_for_function(f"{veil} < 30")
+    axis = view.place(3.5, 0.5, drop=2)
+    assert view.pixel(LOWER, axis) == [195, 202, 210, 255]
+    view.page.evaluate("document.body.hidden = true; document.body.dataset.jpThemeLight = 'false'")
+    view.page.evaluate("document.body.hidden = false")
+    assert view.pixel(LOWER, axis) == [74, 84, 95, 255]

@@ -137,7 +137,7 @@ function paintAxis({ pen, model, layout, theme }) {
   }
   pen.fillStyle = theme.muted;
   pen.textAlign = "right";
-  pen.fillText(model.block.axis, layout.width, y);
+  pen.fillText(model.block.axis, layout.width - 2, y);
   // When zoomed, a bar along the axis shows which part of the step is in view.
   if (layout.to - layout.from < model.end) {
     const scale = (right - left) / model.end;

@@ -9,6 +9,8 @@ import { freshPen, paintTimeline, themeOf } from "./timeline-paint.js";
 /** @typedef {import("./timeline-geometry.js").Zoom} Zoom */
 /** @typedef {import("./timeline-paint.js").Scene} Scene */
 
+const THEME_ATTRIBUTES = ["data-jp-theme-name", "data-jp-theme-light", "data-theme"];
+
 /** @template {keyof HTMLElementTagNameMap} Tag @param {Tag} tag @param {string} name @param {(Node | string)[]} children */
 export function part(tag, name, ...children) {
   return html(tag, { class: `bl-timeline-${name}` }, ...children);
@@ -28,12 +30,16 @@ export class Picture {
     /** What was last painted. @type {Scene | null} */
     this.scene = null;
     this.zoom = WHOLE;
-    this.observer = new ResizeObserver(() => {
+    this.resizes = new ResizeObserver(() => {
       if (this.element.clientWidth !== this.scene?.layout.width) this.paint();
     });
-    this.observer.observe(this.element);
-    // The style sheet gives the text colour a transition, which so announces any host's change of theme.
-    this.element.addEventListener("transitionend", () => this.paint());
+    this.resizes.observe(this.element);
+    // A canvas does not follow the style sheet. Hosts name their theme on the body, or leave it to the system.
+    this.repaint = () => this.paint();
+    this.themes = new MutationObserver(this.repaint);
+    this.themes.observe(document.body, { attributeFilter: THEME_ATTRIBUTES });
+    this.systemTheme = matchMedia("(prefers-color-scheme: dark)");
+    this.systemTheme.addEventListener("change", this.repaint);
   }
 
   /** @param {Model} model */
@@ -42,6 +48,7 @@ export class Picture {
     const { panels, height } = layOut(model, 0, WHOLE, this.tallestRow);
     const titles = model.panels.map(({ data }, at) => {
       const title = part("div", "title", part("span", "name", data.title), part("span", "note", data.note));
+      title.title = `${data.title}: ${data.note}`; // a narrow page cuts it short
       title.style.top = `${panels[at].top - TITLE_HEIGHT}px`;
       return title;
     });
@@ -58,9 +65,10 @@ export class Picture {
 
   paint() {
     const { model, element } = this;
-    this.scene = null;
-    if (!model || !element.clientWidth) return;
-    const layout = layOut(model, element.clientWidth, this.zoom, this.tallestRow);
+    // JupyterLab hides everything for the moment in which it changes theme.
+    const width = element.clientWidth || this.scene?.layout.width;
+    if (!model || !width) return;
+    const layout = layOut(model, width, this.zoom, this.tallestRow);
     const theme = themeOf(element);
     this.titles.style.width = `${layout.right}px`;
     this.scene = { pen: freshPen(this.lower, layout, theme), model, layout, theme };
@@ -86,6 +94,8 @@ export class Picture {
   }
 
   dispose() {
-    this.observer.disconnect();
+    this.resizes.disconnect();
+    this.themes.disconnect();
+    this.systemTheme.removeEventListener("change", this.repaint);
   }
 }

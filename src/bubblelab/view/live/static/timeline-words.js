@@ -76,7 +76,7 @@ export function heldInWords(model, time) {
 
 /** A time on the axis, in the panel's own unit. @param {Panel} panel @param {number} time */
 function clock({ data, end }, time) {
-  const round = (/** @type {number} */ value) => Number(value.toPrecision(value < 100 ? 4 : 6));
+  const round = (/** @type {number} */ value) => Number(value.toPrecision(value < 1000 ? 4 : 6));
   if (!data.seconds) return String(round(time * data.unit));
   return end * data.unit < 1 ? `${round(1000 * time * data.unit)} ms` : `${round(time * data.unit)} s`;
 }
