@@ -1,33 +1,31 @@
 """Sphinx settings for `make book`, which reads from the top of the repository."""
 
-import nbformat
-from docutils import nodes
-from sphinx.application import Sphinx
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))
 
 project = "bubblelab"
-extensions = ["myst_nb"]
+extensions = ["myst_nb", "book.assets", "book.labs", "book.pictures"]
 root_doc = "docs/index"
 include_patterns = ["README.md", "docs/*.md", "notebooks/*.ipynb", "labs/*.ipynb"]
+exclude_patterns = [".*", "build", "node_modules", "site", "work"]  # large, and not worth walking
+
 html_theme = "furo"
 html_title = "bubblelab"
+html_favicon = "book/icon.svg"
 html_show_copyright = False
+html_copy_source = False
 html_extra_path = ["index.html"]
+pygments_style = "xcode"
+pygments_dark_style = "github-dark"
+
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
+mathjax_path = "mathjax/tex-chtml.js"
+# MathJax's menu offers speech, whose rules it would fetch from another host.
+mathjax3_config = {"options": {"enableMenu": False}}
+
 nb_execution_mode = "off"  # lessons are saved with their outputs
-# A page has no kernel, so a widget shows its picture.
+# A page has no kernel, so a widget shows its still picture until the reader starts it.
 nb_mime_priority_overrides = [("html", "application/vnd.jupyter.widget-view+json", None)]
-
-
-def add_alt_text(app: Sphinx, document: nodes.document) -> None:
-    """myst-nb leaves out the alt text that a saved figure carries."""
-    source = document["source"]
-    if source.endswith(".ipynb"):
-        outputs = [out for cell in nbformat.read(source, 4).cells for out in cell.get("outputs", [])]
-        pictures = [out.metadata["image/png"] for out in outputs if "image/png" in out.get("data", {})]
-        for image, picture in zip(document.findall(nodes.image), pictures, strict=True):
-            image["alt"] = picture["alt"]
-
-
-def setup(app: Sphinx) -> None:
-    app.connect("doctree-read", add_alt_text, priority=1)

@@ -1,7 +1,19 @@
 import os
+import shutil
 
 import pytest
 import torch
+from playwright.sync_api import sync_playwright
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
 
 os.environ.setdefault("BUBBLELAB_DEVICE", "cpu")  # the CUDA tests ask for their device by name
 
@@ -12,3 +24,12 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    if not CHROMIUM and not os.environ.get("CI"):
+        pytest.skip("there is no chromium on PATH")
+    assert CHROMIUM, "CI must install chromium"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)

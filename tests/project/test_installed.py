@@ -1,8 +1,6 @@
-"""The project as others get it: installed outside the checkout, and as a book."""
+"""The project as others get it: installed outside the checkout."""
 
 import csv
-import os
-import re
 import shutil
 import subprocess
 import sys
@@ -65,11 +63,3 @@ def test_an_installed_copy_runs_the_demo_a_lesson_and_the_grader(source, tmp_pat
     ]
     run(command, "release", "edition", "--labs", "1", cwd=tmp_path)
     assert (tmp_path / "edition" / "labs" / "01_naive.ipynb").exists()
-
-
-def test_the_book_builds_with_no_broken_link_and_keeps_the_alt_text(tmp_path):
-    run("make", "book", f"BIN={os.path.dirname(sys.executable)}", f"SITE={tmp_path}/site", cwd=ROOT)
-    page = (tmp_path / "site" / "notebooks" / "03_1f1b.html").read_text()
-    pictures = re.findall(r'<img alt="([^"]*)"', page)
-    assert len(pictures) >= 5 and "Timeline by rank" in pictures[0]
-    assert not list(tmp_path.rglob("solutions"))

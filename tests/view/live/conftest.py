@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import shutil
 import subprocess
 import sys
 import time
@@ -11,22 +10,13 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from bubblelab.cli import main
 from bubblelab.view import live
 
 STATIC = Path(live.__file__).with_name("static")
 AXE = Path(__file__).parents[3] / "node_modules/axe-core/axe.min.js"
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 PANEL = "window.jupyterapp.shell.currentWidget"
 PATIENCE = 60  # seconds for any one thing to happen
 SETTINGS = {
@@ -47,15 +37,6 @@ mount(document.querySelector("main"), {
 </script>"""
 
 expect.set_options(timeout=1000 * PATIENCE)
-
-
-@pytest.fixture(scope="session")
-def chromium():
-    if not CHROMIUM and not os.environ.get("CI"):
-        pytest.skip("there is no chromium on PATH")
-    assert CHROMIUM, "CI must install chromium"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
 
 
 @pytest.fixture

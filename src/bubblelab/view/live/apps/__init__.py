@@ -12,6 +12,7 @@ OPENERS: dict[str, tuple[str, str]] = {
     "puzzle": ("editor", "PuzzleApp"),
     "inspector": ("inspector", "open_inspector"),
     "planner": ("planner", "PlannerApp"),
+    "playground": ("playground", "PlaygroundApp"),
 }
 
 
