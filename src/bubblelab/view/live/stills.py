@@ -65,6 +65,8 @@ def _draw(ax: Axes, chart: Chart) -> None:
     ax.set_yticks(*zip(*chart.up.ticks))
     ax.set(xlim=(chart.across.low, chart.across.high), ylim=(chart.up.low, chart.up.high))
     ax.grid(axis="y")
+    ax.set_xlabel(f"{chart.across.name}   ", size=9, color=MUTED, ha="right")
+    ax.xaxis.set_label_coords(0, -0.085)
     ax.bar(
         [bar.left for bar in chart.bars],
         [bar.height for bar in chart.bars],

@@ -14,6 +14,7 @@ class Axis(NamedTuple):
     low: float
     high: float
     ticks: Sequence[tuple[float, str]]
+    name: str = ""  # written before the ticks across
 
 
 class Bar(NamedTuple):
@@ -67,5 +68,5 @@ def from_zero(top: float) -> Axis:
 def numbered(noun: str, numbers: range, most: int) -> Axis:
     """An axis with a place for each number, and at most `most` ticks."""
     shown = numbers[:: math.ceil(len(numbers) / most)]
-    ticks = [(number, f"{noun} {number}" if number == numbers[0] else str(number)) for number in shown]
-    return Axis(numbers[0] - 0.5, numbers[-1] + 0.5, ticks)
+    ticks = [(number, str(number)) for number in shown]
+    return Axis(numbers[0] - 0.5, numbers[-1] + 0.5, ticks, noun)

@@ -60,7 +60,7 @@ def bubble_chart(outcomes: Sequence[Outcome]) -> Chart:
         if points := [(m, round(bubble, 4)) for m, bubble in bubbles.items() if bubble is not None]:
             lines.append(Line(points, tone))
     quarters = [most * quarter // 4 for quarter in (1, 2, 3, 4)]
-    across = Axis(0, most, [(1, "M=1"), *((m, str(m)) for m in quarters)])
+    across = Axis(0, most, [(m, str(m)) for m in (1, *quarters)], "M")
     up = Axis(0, 1, [(share, f"{share:.0%}") for share in (0, 0.5, 1)])
     title = "Bubble: formula —, simulated ●" if lines else "Bubble, simulated"
     return Chart(title, across, up, lines=lines, dots=dots)
@@ -88,7 +88,7 @@ def _rank_chart(title: str, outcomes: Sequence[Outcome], series: Sequence[Sequen
         for rank, height in enumerate(heights):
             left = rank - 0.4 + tone * width
             bars.append(Bar(left, left + width, height, tone, f"{outcome.title}, rank {rank}: {height:.4g}"))
-    ranks = numbered("rank", range(max(map(len, series))), 5)
+    ranks = numbered("rank", range(max(map(len, series))), 8)
     return Chart(title, ranks, from_zero(max(2.1, *(1.05 * bar.height for bar in bars))), bars)
 
 

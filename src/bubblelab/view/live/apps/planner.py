@@ -138,7 +138,7 @@ class PlannerApp(SliderApp):
         memory = [each.memory_gb for each in self.layouts]
         return [
             self._chart("Step in seconds, estimated", seconds, max(seconds)),
-            self._chart(f"GB on a GPU, estimated, of {usable:g} usable", memory, usable),
+            self._chart(f"GB of {usable:g} usable, estimated", memory, usable),
         ]
 
     def _chart(self, title: str, heights: list[float], top: float) -> Chart:

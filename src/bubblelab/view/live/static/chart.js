@@ -3,7 +3,7 @@
 import { html, svg } from "./dom.js";
 
 /**
- * @typedef {[low: number, high: number, ticks: [number, string][]]} Axis
+ * @typedef {[low: number, high: number, ticks: [number, string][], name: string]} Axis
  *
  * @typedef {object} Chart
  * @property {string} title
@@ -36,8 +36,9 @@ function draw({ title, across, up, bars, lines, dots, regions }) {
     plot.append(svg("line", { class: "bl-chart-grid", x2: "100%", y1: y(value), y2: y(value) }));
     plot.append(svg("text", { x: -6, y: y(value) + 4, "text-anchor": "end" }, text));
   }
+  plot.append(svg("text", { x: -6, y: HEIGHT + 16, "text-anchor": "end" }, across[3]));
   for (const [value, text] of across[2]) {
-    plot.append(svg("text", { x: x(value), y: HEIGHT + 14, "text-anchor": "middle" }, text));
+    plot.append(svg("text", { x: x(value), y: HEIGHT + 16, "text-anchor": "middle" }, text));
   }
   for (const [left, right, height, tone, sentence] of bars) {
     const width = x(across[0] + right - left);

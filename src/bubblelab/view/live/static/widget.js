@@ -6,6 +6,7 @@
  * @property {(event: string, callback: () => void) => void} on
  * @property {(event: string, callback: () => void) => void} off
  * @property {(message: object) => void} send
+ * @property {{ kernel?: { disposed?: { connect(callback: () => void): void } } }} [widget_manager]
  */
 
 const RELATIVE_IMPORT = /^((?:import|export|\}).*)"\.\/([\w.-]+\.js)"/gm;
@@ -54,7 +55,8 @@ async function render({ model, el }) {
     el.classList.remove("bl-live");
     el.textContent = "The kernel has stopped. Run this cell to make the picture live.";
   };
-  model.on("comm_live_update", disconnect);
+  model.on("comm_live_update", disconnect); // a restart
+  model.widget_manager?.kernel?.disposed?.connect(disconnect); // a shutdown, of which no model is told
   model.send({ type: "shown" });
   return unmount;
 }
