@@ -44,7 +44,7 @@ def test_a_box_is_dragged_by_the_mouse_and_escape_drops_it(show):
 
 
 def test_a_box_is_dragged_by_a_finger(show):
-    page = show(EditorApp(bl.schedule("naive", 2, 2)), width=420, has_touch=True)
+    page = show(EditorApp(bl.schedule("naive", 2, 2)), width=600, has_touch=True)
     browser = page.context.new_cdp_session(page)
     for kind, time in [("touchStart", 6.5), ("touchMove", 4), ("touchMove", 2)]:
         x, y = point(page, 0, time, until=12)

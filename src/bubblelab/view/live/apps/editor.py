@@ -156,7 +156,7 @@ class EditorApp(App):
             "can": {"undo": bool(self.past), "redo": bool(self.undone), "reset": self.schedule != self.start},
             "text": self.schedule.to_csv(),
         }
-        return [editor, self._figures(trace), notes_block("notes", notes)]
+        return [editor, notes_block("notes", notes), self._figures(trace)]
 
     def _over_cap(self) -> list[tuple[int, Action]]:
         """On each rank, the first forward that holds more than the cap."""
@@ -207,7 +207,7 @@ class PuzzleApp(EditorApp):
 
     def page(self) -> Json:
         trace = self.trace
-        editor, figures, notes = self._blocks(trace)
+        editor, notes, figures = self._blocks(trace)
         editor["par"] = self.puzzle.par if self.puzzle.score is puzzles.STEP else self.puzzle.deadline
         verdict = self.puzzle.verdict(trace) if trace else "Not yet: the step cannot finish."
         solved = self.solved

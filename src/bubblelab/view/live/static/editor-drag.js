@@ -71,7 +71,8 @@ function landing({ model, layout }, box, pointer) {
   const row = model.panels[0].boxes.filter((other) => other.rank === box.rank);
   const others = row.filter((other) => other.position !== box.position).map((other) => rectOf(layout, other));
   const place = others.filter(({ x, width }) => x + width / 2 < pointer).length;
-  if (place === box.position) return { place, x: rectOf(layout, box).x };
-  if (place < box.position) return { place, x: others[place].x };
-  return { place, x: others[place - 1].x + others[place - 1].width };
+  const before = others[place - 1];
+  const earliest = before ? before.x + before.width : layout.left;
+  const latest = others[place]?.x ?? layout.right;
+  return { place, x: Math.min(latest, Math.max(earliest, pointer)) };
 }

@@ -1,7 +1,7 @@
 // What the editor draws over the timeline: names, what never runs and why, the par, and a box in the air.
 
 import { arrow, paintAnswer } from "./timeline-answers.js";
-import { rectOf, xOf } from "./timeline-geometry.js";
+import { rectOf, xOf, yOf } from "./timeline-geometry.js";
 import { outline } from "./timeline-paint.js";
 
 /** @typedef {import("./editor.js").EditorBlock} EditorBlock */
@@ -9,6 +9,8 @@ import { outline } from "./timeline-paint.js";
 /** @typedef {import("./timeline-model.js").Box} Box */
 /** @typedef {import("./timeline-model.js").Item} Item */
 /** @typedef {import("./timeline-paint.js").Scene} Scene */
+
+const LIFT = 8; // pixels that a dragged box rises out of its row
 
 /** As a schedule's text has it: "0F3". @param {Box} box */
 export function nameOf({ look, microbatch }) {
@@ -24,32 +26,42 @@ export function neverRuns({ stop }, box) {
 export function paintEditing(scene, block, { hovered, selected, drag }) {
   const { boxes } = scene.model.panels[0];
   for (const box of boxes) paintNamed(scene, box, neverRuns(block, box));
+  paintAnswer(scene, { item: null, critical: false, time: null }); // the faults and the gauges
   const asked = hovered ?? selected;
-  paintAnswer(scene, { item: asked?.type === "gap" ? asked : null, critical: false, time: null });
+  if (asked?.type === "gap") paintWait(scene, asked);
   if (block.stop !== null) paintStop(scene, block.stop);
   else if (block.par !== null) paintMark(scene, block.par, "goal");
   if (hovered?.type === "box") outline(scene, hovered, scene.theme.ink, 1);
   if (selected?.type === "box") outline(scene, selected, scene.theme.ink, 2.5);
-  for (const [first, then] of block.links) paintLink(scene, boxes[first], boxes[then]);
+  const topRank = Math.min(...block.links.map(([first]) => boxes[first].rank));
+  for (const [first, then] of block.links) paintLink(scene, boxes[first], boxes[then], topRank);
   if (drag) paintDrag(scene, drag);
 }
 
-/** A box with as much of its name as fits. @param {Scene} scene @param {Box} box @param {boolean} pale */
-function paintNamed({ pen, layout, theme }, box, pale, offset = 0, lift = 0) {
+/** A box with as much of its name as fits. @param {Scene} scene @param {Box} box @param {boolean} faded */
+function paintNamed({ pen, layout, theme }, box, faded, offset = 0, lift = 0) {
   const { x, y, width, height } = rectOf(layout, box);
   const left = Math.round(x + offset);
   const shown = Math.max(1, Math.round(x + offset + width) - left - 1);
   pen.fillStyle = theme.paper;
   pen.fillRect(left, y - lift, shown + 1, height);
   pen.fillStyle = box.look.fill;
-  pen.globalAlpha = pale ? 0.3 : 1;
+  pen.globalAlpha = faded ? 0.3 : 1;
   pen.fillRect(left, y - lift, shown, height);
   pen.globalAlpha = 1;
   const names = [nameOf(box), `${box.look.kind}${box.microbatch}`, String(box.microbatch)];
   const name = names.find((text) => pen.measureText(text).width + 2 <= shown);
-  pen.fillStyle = pale ? theme.ink : box.look.ink;
+  pen.fillStyle = faded ? theme.ink : box.look.ink;
   pen.textAlign = "center";
   if (name && height >= 10) pen.fillText(name, left + shown / 2, y - lift + height / 2 + 0.5);
+}
+
+/** @param {Scene} scene @param {import("./timeline-model.js").Gap} gap */
+function paintWait(scene, gap) {
+  const { layout, theme } = scene;
+  const { cause } = gap;
+  outline(scene, gap, theme.ink, 1.5, [4, 3]);
+  if (cause) arrow(scene, [xOf(layout, cause.end), yOf(layout, cause)], [xOf(layout, gap.end), yOf(layout, gap)]);
 }
 
 /** Time stops here, so the axis does too. @param {Scene} scene @param {number} stop */
@@ -60,7 +72,7 @@ function paintStop(scene, stop) {
   pen.fillRect(x - 10, layout.bottom, layout.width, layout.height);
   pen.fillStyle = theme.muted;
   pen.textAlign = "left";
-  pen.fillText("the pale actions never run", x, layout.bottom + 13);
+  pen.fillText("the faded actions never run", x, layout.bottom + 13);
 }
 
 /** A dashed line across the rows, named on the axis. @param {Scene} scene @param {number} time @param {string} name */
@@ -77,29 +89,30 @@ function paintMark({ pen, layout, theme }, time, name) {
   pen.fillText(text, x, layout.bottom + 13);
 }
 
-/** An arrow from a box to one that cannot start before it has ended. @param {Scene} scene @param {Box} first @param {Box} then */
-function paintLink(scene, first, then) {
+/** An arrow from a box to one that cannot start before it has ended. @param {Scene} scene @param {Box} first @param {Box} then @param {number} topRank */
+function paintLink(scene, first, then, topRank) {
   const from = rectOf(scene.layout, first);
   const to = rectOf(scene.layout, then);
   // It runs near the edges of the boxes, clear of their names.
   const near = Math.min(5, from.height / 4);
-  const down = first.rank < then.rank;
   const level = first.rank === then.rank;
-  const fromY = down ? from.y + from.height - near : from.y + near;
-  const toY = down || level ? to.y + near : to.y + to.height - near;
+  const leavesLow = level ? first.rank > topRank : first.rank < then.rank;
+  const arrivesLow = level ? leavesLow : !leavesLow;
+  const fromY = from.y + (leavesLow ? from.height - near : near);
+  const toY = to.y + (arrivesLow ? to.height - near : near);
   arrow(scene, [from.x + from.width / 2, fromY], [to.x + to.width / 2, toY]);
 }
 
 /** @param {Scene} scene @param {Drag} drag */
 function paintDrag(scene, { box, offset, x }) {
-  const { y, height } = rectOf(scene.layout, box);
+  const { pen, layout, theme } = scene;
+  const home = rectOf(layout, box);
+  const { y, height } = home;
   paintNamed(scene, box, true);
-  paintNamed(scene, box, false, offset, 8);
-  const { pen, theme } = scene;
-  const home = rectOf(scene.layout, box);
+  paintNamed(scene, box, false, offset, LIFT);
   pen.strokeStyle = theme.ink;
   pen.lineWidth = 1;
-  pen.strokeRect(home.x + offset, y - 8, home.width - 1, height);
+  pen.strokeRect(home.x + offset, y - LIFT, home.width - 1, height);
   pen.fillStyle = theme.ink;
   pen.fillRect(x - 2, y - 3, 3, height + 6);
 }
