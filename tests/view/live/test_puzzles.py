@@ -1,8 +1,10 @@
+import json
 import re
 from math import inf
 
 import pytest
 from exhaustive import order_within
+from helpers import ROOT
 
 import bubblelab as bl
 from bubblelab.view.live.apps.editor import PuzzleApp
@@ -60,3 +62,9 @@ def test_puzzle_9_needs_the_split():
 def test_a_number_that_is_no_puzzles_is_refused(number):
     with pytest.raises(ValueError, match="puzzle"):
         bl.puzzle(number)
+
+
+def test_the_lessons_hold_every_puzzle_in_order():
+    lessons = [json.loads(path.read_text()) for path in sorted((ROOT / "notebooks").glob("*.ipynb"))]
+    code = "".join("".join(cell["source"]) for lesson in lessons for cell in lesson["cells"])
+    assert [int(number) for number in re.findall(r"bl\.puzzle\((\d+)\)", code)] == list(PUZZLES)
