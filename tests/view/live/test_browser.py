@@ -23,7 +23,9 @@ def values(widget, name):
 
 
 def test_the_explorer_follows_its_sliders_and_runs_real_processes(open_notebook):
-    widget = open_notebook("notebooks/04_interleaving.ipynb").run("import bubblelab", "bl.explore(")
+    lesson = open_notebook("notebooks/04_interleaving.ipynb")
+    expect(lesson.cell("bl.explore(").locator(".jp-OutputArea img")).to_be_visible()
+    widget = lesson.run("import bubblelab", "bl.explore(")
     setting = {"stages": 4, "microbatches": 8, "chunks": 2}
     for name, value in [("stages", 8), ("microbatches", 32), ("chunks", 4), ("stages", 2)]:
         slide(widget, name, value)

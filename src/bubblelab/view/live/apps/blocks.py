@@ -9,9 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from .base import Json
 
 
-def slider(name: str, label: str, value: float, low: float, high: float, step: float = 1) -> Json:
+def slider(
+    name: str, label: str, value: float, low: float, high: float, step: float = 1, hint: str = ""
+) -> Json:
     limits = {"low": low, "high": high, "step": step}
-    return {"kind": "slider", "name": name, "label": label, "value": value, **limits}
+    return {"kind": "slider", "name": name, "label": label, "value": value, "hint": hint, **limits}
 
 
 def stepper(name: str, label: str, value: float, stops: Iterable[float]) -> Json:

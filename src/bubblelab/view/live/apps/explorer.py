@@ -17,6 +17,7 @@ from .sources import Source, name_of
 from .timeline import timeline_block
 
 PANELS = ("timeline", *CHARTS, "scrubber")
+UNITS = "In time units: one unit is a forward through all that one rank holds."
 NEEDS_THE_COURSE = "Real processes need the installed course: run bl.explore() there, in JupyterLab."
 
 Run = Callable[[Schedule, Costs], Trace]
@@ -173,7 +174,8 @@ class ExplorerApp(SliderApp):
         ]
         for name in self.setting.sliders:
             label, low, high, step = RANGES[name]
-            controls.append(slider(name, label, float(getattr(self.setting, name)), low, high, step))
+            hint = UNITS if name in ("backward", "link") else ""
+            controls.append(slider(name, label, float(getattr(self.setting, name)), low, high, step, hint))
         return [*controls, button("run", "Run on real processes", self._running or not self.outcomes)]
 
     def _key(self, source: Source | None) -> str:

@@ -8,6 +8,7 @@ import { arrange, html, setAttributes } from "./dom.js";
  * @property {string} name
  * @property {string} label
  * @property {string | number} [value]
+ * @property {string} [hint]
  * @property {number} [low]
  * @property {number} [high]
  * @property {number} [step]
@@ -87,7 +88,7 @@ function slider(report) {
     update(control) {
       options = control.options;
       label.textContent = control.label;
-      input.setAttribute("aria-label", control.label);
+      setAttributes(input, { "aria-label": control.label, title: control.hint || null });
       if (options) {
         setAttributes(input, { min: 0, max: options.length - 1 });
         input.value = String(options.findIndex(([value]) => value === control.value));
