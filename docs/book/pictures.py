@@ -19,7 +19,7 @@ BAR = """<div class="book-bar">
 <button type="button" class="book-stop" hidden>Stop</button>
 <span class="book-status" role="status">{status}</span>
 </div>"""
-FIRST_USE = "It runs in your browser; the first use fetches 13 MB."
+FIRST_USE = "Python runs in your browser. Its first use fetches 13 MB."
 CODE_BOX = """<label for="book-source">Your schedule, in Python. Ctrl+Enter runs it.</label>
 <textarea id="book-source" rows="{rows}" wrap="off" spellcheck="false" autocapitalize="off" autocorrect="off">
 {source}</textarea>"""
@@ -53,7 +53,7 @@ def dress_pictures(app: Sphinx, document: nodes.document) -> None:
         image["alt"] = output.metadata["image/png"]["alt"]
         if spec := output.metadata.get("bubblelab"):
             image["classes"] += ["book-still", "no-scaled-link"]
-            bar = BAR.format(start="Make it live", status=f"This is a still picture. {FIRST_USE}")
+            bar = BAR.format(start="Make it live", status=FIRST_USE)
             image.parent.insert(0, html(opening_tag(spec) + bar))
             image.parent.append(html("</div>"))
         elif WIDGET in output.data:

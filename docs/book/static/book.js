@@ -10,6 +10,9 @@ if (location.protocol === "file:") {
   import("./pictures.js");
 }
 
+// Sphinx marks the captions of the contents as headings, but gives them no level.
+for (const caption of document.querySelectorAll(".caption[role=heading]")) caption.ariaLevel = "2";
+
 /** What scrolls sideways, as code does on a phone, must be within reach of the keys. */
 function markScrollers() {
   for (const box of document.querySelectorAll("article :is(pre, .table-wrapper, div.math)")) {
