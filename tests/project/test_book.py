@@ -105,6 +105,7 @@ def picture(page, app):
 
 
 def start(live):
+    expect(live.locator(".book-start")).to_be_enabled()
     live.locator(".book-start").press("Enter")
     expect(live.locator(".book-status")).to_contain_text("Live.")
     expect(live.locator(".book-still")).to_have_count(0)
@@ -146,15 +147,16 @@ def test_pictures_keep_their_alt_text_labs_have_a_figure_and_solutions_stay_out(
     assert not list(site.rglob("solutions")) and not list(site.rglob("course/labs/*.py"))
 
 
-@pytest.mark.parametrize("width, boxes", [(1280, "html, .content, article pre"), (390, "html, .content")])
-def test_no_page_scrolls_sideways_or_asks_another_host(site, address, visit, width, boxes):
-    page = visit("README.html", width=width)
+def test_no_page_scrolls_sideways_or_asks_another_host(site, address, visit):
+    page = visit("README.html")
     paths = [path.relative_to(site).as_posix() for path in sorted(site.glob("*/*.html"))]
     assert len(paths) > 30
     for path in ["README.html", *paths]:
         page.goto(address + path)
         page.evaluate("window.MathJax?.startup?.promise")
-        assert too_wide(page, boxes) == [], path
+        for width, boxes in [(390, "html, .content"), (1280, "html, .content, article pre")]:
+            page.set_viewport_size({"width": width, "height": 900})
+            assert too_wide(page, boxes) == [], (path, width)
         assert page.locator(".math").count() == page.locator(".math > mjx-container").count(), path
         assert page.locator("mjx-merror").count() == 0, path
 
@@ -179,7 +181,9 @@ def test_every_app_that_a_lesson_saved_starts(site, visit):
     (site / "notebooks" / "all.htm").write_text(
         re.sub(r"<article.*</article>", lambda _: stills, text, flags=re.DOTALL)
     )
-    for live in visit("notebooks/all.htm").locator(".book-live").all():
+    pictures = visit("notebooks/all.htm").locator(".book-live").all()
+    assert len(pictures) == len(specs)
+    for live in pictures:
         expect(start(live).locator(".bl-page")).to_be_visible()
 
 
@@ -255,7 +259,8 @@ def test_an_endless_loop_is_stopped_and_nothing_is_lost(visit):
 
     for _ in range(3):  # the later presses wait behind the first
         live.get_by_label("stages, S").press("ArrowRight")
-    live.get_by_role("button", name="Stop", exact=True).press("Enter")
+    with page.workers[-1].expect_event("close"):
+        live.get_by_role("button", name="Stop", exact=True).press("Enter")
     expect(live.locator(".book-status")).to_contain_text("Stopped.")
     expect(live.locator("textarea")).to_have_value(source)
     expect(live.get_by_label("stages, S")).to_have_value("4")
