@@ -29,7 +29,7 @@ import { answer } from "./timeline-words.js";
  */
 
 const ROW_HEIGHT = 34;
-const NARROWEST_BOX = 18; // pixels; the picture scrolls sideways before its boxes get too thin to grab
+const NARROWEST_BOX = 13; // pixels; the picture scrolls sideways before its boxes get too thin to grab
 const WIDEST_PICTURE = 6000;
 const MARGINS = 134; // the ranks' names and their gauges
 
