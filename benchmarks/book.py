@@ -14,7 +14,7 @@ from timing import report
 
 ROOT = Path(__file__).parents[1]
 LESSON = "notebooks/03_1f1b"
-REPEATS = 5
+REPEATS = 4
 
 BARE_WORKER = """
 import { loadPyodide } from "./_static/pyodide/pyodide.mjs";
@@ -28,8 +28,9 @@ START_PYODIDE = """async () => {
 }"""
 START_PICTURE = """async () => {
     const start = performance.now();
-    document.querySelector(".book-start").click();
-    while (!document.querySelector(".bl-page :is(svg, canvas)")) await new Promise(requestAnimationFrame);
+    const explorer = document.querySelector(".book-live[data-spec*=explorer]");
+    explorer.querySelector(".book-start").click();
+    await new Promise((mounted) => new MutationObserver(mounted).observe(explorer, {childList: true}));
     await new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)));
     return performance.now() - start;
 }"""
@@ -53,6 +54,7 @@ def seconds(browser: Browser, url: str, script: str) -> float:
         page.goto(url)
         page.wait_for_selector(".book-start:enabled")
         page.evaluate("MathJax.startup.promise")
+        page.wait_for_load_state("networkidle")
         return page.evaluate(script) / 1000
 
 
@@ -63,7 +65,7 @@ def main() -> None:
         server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory=site))
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/{LESSON}.html"
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
         times: dict[str, list[float]] = {START_PICTURE: [], START_PYODIDE: []}
         for repeat in range(REPEATS):
             for script in list(times)[:: 1 if repeat % 2 else -1]:

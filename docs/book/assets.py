@@ -1,7 +1,8 @@
 """Put all that the site runs into the site, so that it asks no other host for anything."""
 
 import shutil
-import zipfile
+import subprocess
+import tempfile
 from pathlib import Path
 
 from sphinx.application import Sphinx
@@ -37,10 +38,13 @@ def copy(source: Path, target: Path) -> None:
 
 
 def zip_python(target: Path) -> None:
-    sources = sorted(path for pattern in PYTHON for path in PACKAGE.glob(pattern))
-    with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as archive:
-        for path in sources:
-            archive.writestr(path.relative_to(PACKAGE.parent).as_posix(), path.read_bytes())
+    """The sources, which tracebacks quote, and their bytecode, which starts sooner."""
+    with tempfile.TemporaryDirectory() as folder:
+        for pattern in PYTHON:
+            for path in PACKAGE.glob(pattern):
+                copy(path, folder / path.relative_to(PACKAGE.parent))
+        subprocess.run(["node", Path(__file__).with_name("compile.js")], cwd=folder, check=True)
+        shutil.make_archive(str(target.with_suffix("")), "zip", folder)
 
 
 def add_assets(app: Sphinx) -> None:
