@@ -102,3 +102,36 @@ def test_in_jupyterlab_the_next_cell_sees_the_edit(open_notebook):
         press(notebook.page, keys)
         expect(step_time(output)).to_have_text(step)
     expect(notebook.run("print")).to_contain_text("0F0 0F1 0B0 0B1")
+
+
+# For each label on the axis, the share of its columns of pixels that the upper canvas hides.
+HIDDEN_SHARES = """picture => {
+  const [lower, upper] = [...picture.querySelectorAll("canvas")].map((canvas) => canvas.getContext("2d"));
+  const axis = 21 + 3 * 34;
+  const alphas = (pen, x) => pen.getImageData(x, axis + 9, 1, 8).data.filter((_, at) => at % 4 === 3);
+  const labels = [];
+  let last = -Infinity;
+  for (let x = 0; x < lower.canvas.width; x++) {
+    if (!alphas(lower, x).some(Boolean)) continue;
+    if (x - last > 7) labels.push([]);
+    labels.at(-1).push(alphas(upper, x).some(Boolean));
+    last = x;
+  }
+  return labels.map((columns) => columns.filter(Boolean).length / columns.length);
+}"""
+
+
+def deadlocked_gpipe():
+    rows = [list(row) for row in bl.schedule("gpipe", 3, 4).rows]
+    rows[0][3], rows[0][4] = rows[0][4], rows[0][3]
+    return EditorApp(bl.Schedule(rows))
+
+
+@pytest.mark.parametrize("make", [lambda: PuzzleApp(1), deadlocked_gpipe], ids=["the goal", "a deadlock"])
+def test_a_label_on_the_axis_is_whole_or_hidden(show, make):
+    page = show(make())
+    for width in range(460, 1300, 35):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        shares = page.get_by_role("application").evaluate(HIDDEN_SHARES)
+        assert 0 in shares and set(shares) <= {0, 1}, width

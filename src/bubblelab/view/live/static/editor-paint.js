@@ -1,7 +1,7 @@
 // What the editor draws over the timeline: names, what never runs and why, the par, and a box in the air.
 
 import { arrow, paintAnswer } from "./timeline-answers.js";
-import { rectOf, xOf, yOf } from "./timeline-geometry.js";
+import { rectOf, ticks, xOf, yOf } from "./timeline-geometry.js";
 import { outline } from "./timeline-paint.js";
 
 /** @typedef {import("./editor.js").EditorBlock} EditorBlock */
@@ -11,6 +11,7 @@ import { outline } from "./timeline-paint.js";
 /** @typedef {import("./timeline-paint.js").Scene} Scene */
 
 const LIFT = 8; // pixels that a dragged box rises out of its row
+const LABEL_GAP = 6; // pixels kept clear between two labels on the axis
 
 /** As a schedule's text has it: "0F3". @param {Box} box */
 export function nameOf({ look, microbatch }) {
@@ -68,6 +69,7 @@ function paintWait(scene, gap) {
 function paintStop(scene, stop) {
   const { pen, layout, theme } = scene;
   const x = xOf(layout, stop);
+  hideTimes(scene, x - 10, layout.width);
   pen.fillStyle = theme.paper;
   pen.fillRect(x - 10, layout.bottom, layout.width, layout.height);
   pen.fillStyle = theme.muted;
@@ -76,17 +78,27 @@ function paintStop(scene, stop) {
 }
 
 /** A dashed line across the rows, named on the axis. @param {Scene} scene @param {number} time @param {string} name */
-function paintMark({ pen, layout, theme }, time, name) {
+function paintMark(scene, time, name) {
+  const { pen, layout, theme } = scene;
   const x = Math.round(xOf(layout, time));
   pen.fillStyle = theme.ink;
   for (let y = layout.panels[0].top; y < layout.bottom + 4; y += 6) pen.fillRect(x - 1, y, 1.5, 3);
   const text = `${name}: ${time}`;
-  const width = pen.measureText(text).width + 30;
-  pen.fillStyle = theme.paper;
-  pen.fillRect(x - width / 2, layout.bottom + 6, width, 16);
+  const reach = pen.measureText(text).width / 2 + LABEL_GAP;
+  hideTimes(scene, x - reach, x + reach);
   pen.fillStyle = theme.ink;
   pen.textAlign = "center";
   pen.fillText(text, x, layout.bottom + 13);
+}
+
+/** Hide the whole of each time that reaches between two pixels: half of "16" reads as "6". @param {Scene} scene @param {number} left @param {number} right */
+function hideTimes({ pen, layout, theme }, left, right) {
+  pen.fillStyle = theme.paper;
+  for (const time of ticks(layout)) {
+    const x = Math.round(xOf(layout, time));
+    const reach = Math.ceil(pen.measureText(String(time)).width / 2) + 1;
+    if (x + reach > left && x - reach < right) pen.fillRect(x - reach, layout.bottom + 6, 2 * reach, 16);
+  }
 }
 
 /** An arrow from a box to one that cannot start before it has ended. @param {Scene} scene @param {Box} first @param {Box} then @param {number} topRank */
