@@ -226,6 +226,19 @@ def test_the_button_adds_a_measurement_at_a_pace_of_a_few_seconds():
     assert len(titles(explorer)) == 4
 
 
+def test_a_refused_schedule_is_not_mistaken_for_its_comparison_even_during_a_run():
+    def backwards_first(stages, microbatches):
+        return [[(rank, kind, m) for kind in "BF" for m in range(microbatches)] for rank in range(stages)]
+
+    said = []
+    app = ExplorerApp(backwards_first, "1f1b", run=paced)
+    app.redraw = lambda: said.append(str(app.page()))
+    app.set("run", None)
+    assert "Running 1F1B" in said[0]
+    for page in [said[0], str(app.page())]:
+        assert "0B0 is misplaced" in page and "Only 1F1B is shown." in page
+
+
 def test_a_move_after_a_run_keeps_the_measurement_and_says_where_it_is():
     explorer = with_run(paced)
     explorer.handle("run")

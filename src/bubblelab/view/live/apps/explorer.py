@@ -104,8 +104,9 @@ class ExplorerApp(SliderApp):
         try:
             for place, outcome in enumerate(self.outcomes):
                 self._notes = [
+                    *notes,
                     f"Running {outcome.title} for about {outcome.simulated.makespan * unit:.1f} s, "
-                    "once its processes have started. The controls answer when it has finished."
+                    "once its processes have started. The controls answer when it has finished.",
                 ]
                 if self.redraw:
                     self.redraw()

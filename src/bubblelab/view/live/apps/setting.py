@@ -141,6 +141,8 @@ class Setting:
                     f"{name_of(source)} was asked for S={size[0]}, M={size[1]}, "
                     f"and gave S={plan.stages}, M={plan.microbatches}."
                 )
+        if 0 < len(outcomes) < len(self.sources):
+            notes.append(f"Only {outcomes[0].title} is shown.")
         unused = "chunks" not in self.sliders and all(each.chunks != self.chunks for each in outcomes)
         if self.chunks > 1 and outcomes and unused:
             kept = " and ".join(f"{name_of(each.source)} keeps v={each.chunks}" for each in outcomes)
