@@ -11,8 +11,6 @@ from sphinx.util.docutils import SphinxDirective
 
 from bubblelab.view.live.apps.playground import EXAMPLE, PlaygroundApp
 
-WIDGET = "application/vnd.jupyter.widget-view+json"
-
 # The button is enabled by the script that serves it.
 BAR = """<div class="book-bar">
 <button type="button" class="book-start" disabled>{start}</button>
@@ -56,7 +54,7 @@ def dress_pictures(app: Sphinx, document: nodes.document) -> None:
             bar = BAR.format(start="Make it live", status=FIRST_USE)
             image.parent.insert(0, html(opening_tag(spec) + bar))
             image.parent.append(html("</div>"))
-        elif WIDGET in output.data:
+        elif "bubblelab" in output.metadata:
             image.parent.append(html(NOT_LIVE))
 
 

@@ -132,7 +132,8 @@ def test_a_saved_lesson_can_be_read_without_running_it(path):
         for output in cell.outputs:
             assert output.output_type != "error", cell.source
             data = output.get("data", {})
-            if WIDGET in data or "image/png" in data:
+            assert WIDGET not in data, "Save lessons with `make lessons`."
+            if "bubblelab" in output.get("metadata", {}) or "image/png" in data:
                 assert data.pop("image/png").startswith("iVBORw0KGgo"), cell.source
                 assert output.metadata["image/png"]["alt"].strip(), cell.source
                 pictures += 1

@@ -100,8 +100,7 @@ class LiveWidget(anywidget.AnyWidget):
             still, about = bundle(_stacked(figures), alt, repr(self), figures[0].get_figwidth())
             data |= still
             metadata |= about
-        if spec := self.app.spec():
-            metadata["bubblelab"] = spec
+        metadata["bubblelab"] = self.app.spec()
         return data, metadata
 
     def __repr__(self) -> str:

@@ -77,7 +77,8 @@ def plot(
         label_height = AXIS_LABEL if has_label else 0
         top += TITLE + rows + TICKS + label_height
         frame(ax, max(1, len(trace.rows)), max(other.makespan for other in group))
-        ax.set_title(f"{heading(trace)}, bubble {trace.bubble:.1%}", x=0, ha="left", fontsize=10.5, color=INK)
+        title = f"{heading(trace)}, bubble {trace.bubble:.1%}"
+        ax.set_title(title, x=0, ha="left", fontsize=10.5, color=INK, parse_math=False)
         if has_label:
             ax.set_xlabel(time_label(group), fontsize=9, color=MUTED, labelpad=2)
         draw_events(ax, trace.events, lit=microbatch)
