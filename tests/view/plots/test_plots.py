@@ -185,3 +185,12 @@ def test_one_microbatch_is_lit_with_an_arrow_for_each_of_its_messages():
     assert "Micro-batch 2" in figure.alt
     with pytest.raises(ValueError, match="no micro-batch 4; choose from 0 to 3"):
         bl.plot(trace, microbatch=4)
+
+
+@pytest.mark.parametrize("plot", [bl.plot, bl.plot_memory, bl.explore])
+def test_a_name_with_dollar_signs_is_not_taken_for_mathematics(plot):
+    schedule = bl.Schedule(bl.schedule("gpipe", 2, 2).rows, r"$\nonsense$")
+    if plot is bl.explore:
+        assert "image/png" in plot(schedule, compare="1f1b")._repr_mimebundle_()[0]
+    else:
+        assert plot(bl.simulate(schedule)).pixels().width > 0

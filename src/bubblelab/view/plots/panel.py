@@ -127,7 +127,7 @@ def add_legend(fig: Figure, entries: Mapping[str, Colour | str], *more: Patch, i
     if idle:
         handles.append(Patch(facecolor="white", edgecolor=INK, linewidth=0.4, label="idle"))
     handles += more
-    return fig.legend(
+    legend = fig.legend(
         handles=handles,
         loc="lower center",
         ncols=len(handles),
@@ -140,3 +140,6 @@ def add_legend(fig: Figure, entries: Mapping[str, Colour | str], *more: Patch, i
         columnspacing=1.5,
         borderaxespad=0.2,
     )
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # a schedule's name may hold dollar signs
+    return legend

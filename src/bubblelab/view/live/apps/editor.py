@@ -175,7 +175,7 @@ class EditorApp(App):
             return [step, f"{shown.bubble:.1%}", span, held]
 
         cap = f" (cap {self.cap:g})" if self.cap else ""
-        columns = ["step time", "bubble", "longest span", f"most held{cap}"]
+        columns = ["step time", "bubble", "longest span of a rank, start to end", f"most held{cap}"]
         rows = {"now": ("now", cells(trace)), "start": ("at the start", cells(self.start_trace))}
         return table_block("figures", columns, rows)
 
