@@ -45,7 +45,11 @@ def test_an_installed_copy_runs_the_demo_a_lesson_and_the_grader(source, tmp_pat
     assert "Interleaved" in run(command, "demo", "--steps", "2", cwd=tmp_path)
     assert (tmp_path / "bubblelab-demo.png").exists()
     run(command, "init", "course", cwd=tmp_path)
-    assert len(list(tmp_path.glob("course/*/*.ipynb"))) == 2 * len(list(ROOT.glob("labs/*.ipynb")))
+    assert (tmp_path / "course" / "labs" / "project.ipynb").exists()
+    for folder in ("notebooks", "labs"):
+        assert len(list(tmp_path.glob(f"course/{folder}/*.ipynb"))) == len(
+            list(ROOT.glob(f"{folder}/*.ipynb"))
+        )
     run(
         python,
         "-m",

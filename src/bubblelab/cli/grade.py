@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..course.grading.submissions import find
 from ..files import require_writable
-from .options import add_grading_rules, count
+from .options import add_grading_rules, count, lab_id
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--csv", type=Path, required=True, metavar="FILE", help="feedback is written beside it"
     )
-    parser.add_argument("--lab", type=int, metavar="N", help="grade all as this lab (default: as each says)")
+    parser.add_argument(
+        "--lab",
+        type=lab_id,
+        metavar="N",
+        help="grade all as this lab: a number, or project (default: as each says)",
+    )
     parser.add_argument(
         "--seed", type=int, metavar="N", help="given to release (default: the batch's commonest)"
     )

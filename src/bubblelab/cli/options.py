@@ -5,6 +5,7 @@ import math
 import secrets
 from pathlib import Path
 
+from ..course.labs import PROJECT, LabId
 from ..files import read_text, require_writable
 from ..schedules.catalog import CATALOG, schedule
 from ..schedules.schedule import Schedule
@@ -17,6 +18,15 @@ def count(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number, at least 1; got {text!r}")
     return int(text)
+
+
+def lab_id(text: str) -> LabId:
+    if text.strip().lower() == PROJECT:
+        return PROJECT
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a lab's number, or 'project'; got {text!r}") from None
 
 
 def add_text_and_device(parser: argparse.ArgumentParser) -> None:

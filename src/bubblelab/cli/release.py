@@ -4,13 +4,16 @@ import argparse
 from pathlib import Path
 
 from ..course.handout import materials
+from ..course.labs import course_order
 from ..files import require_writable
-from .options import add_grading_rules
+from .options import add_grading_rules, lab_id
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
-    parser.add_argument("--labs", type=int, nargs="+", metavar="N", help="default: all")
+    parser.add_argument(
+        "--labs", type=lab_id, nargs="+", metavar="N", help="numbers, or project (default: all)"
+    )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="varies the numeric questions")
     parser.add_argument(
         "--gradescope", type=Path, metavar="ZIP", help="also write the autograder, outside DIR"
@@ -21,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..course.handout.edition import write_autograder, write_edition
 
-    labs = sorted(set(args.labs or materials.lab_numbers()))
+    labs = sorted(set(args.labs or materials.labs_with_notebooks()), key=course_order)
     if args.gradescope:
         if args.gradescope.resolve().is_relative_to(args.folder.resolve()):
             raise ValueError(f"The autograder holds the hidden seed, so write it outside {args.folder}.")

@@ -7,13 +7,13 @@ from ..runtime.processes.pickling import pickled
 from .checking.attempt import Attempt
 from .checking.marking import cases_of, mark, unanswered
 from .exercise import Answer, Case, Exercise, Wrong
-from .labs import exercises
+from .labs import LabId, exercises
 
 
 class Lab:
     """The exercises of lab `number`. `seed` picks the numeric questions; `timeout` is for each case."""
 
-    def __init__(self, number: int, seed: int = 0, timeout: float = 10) -> None:
+    def __init__(self, number: LabId, seed: int = 0, timeout: float = 10) -> None:
         exercises(number)
         self.number = number
         self.seed = seed

@@ -44,7 +44,7 @@ def test_each_harmless_module_exists(module):
 
 
 def test_what_an_exercise_may_use_is_a_public_name():
-    exercises = [each for number in labs.lab_numbers() for each in labs.exercises(number).values()]
+    exercises = [each for lab in labs.lab_ids() for each in labs.exercises(lab).values()]
     assert {name for each in exercises for name in each.may_use} <= set(bl.__all__)
 
 

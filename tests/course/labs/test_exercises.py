@@ -17,15 +17,20 @@ from bubblelab.course import labs
 from bubblelab.course.checking import expect
 from bubblelab.course.checking.marking import cases_of, mark
 from bubblelab.course.exercise import Unanswered, Wrong
+from bubblelab.course.handout import materials
 from bubblelab.runtime.processes.pickling import pickled
 
 SOLUTIONS = ROOT / "solutions"
-ALL = [(number, name) for number in labs.lab_numbers() for name in labs.exercises(number)]
+ALL = [(number, name) for number in labs.lab_ids() for name in labs.exercises(number)]
 SAMPLE = random.Random(0).sample(ALL, len(ALL) // 4)
 
 
+def module_of(number):
+    return number if number == labs.PROJECT else f"lab{number}"
+
+
 def ids(number, name):
-    return f"lab{number}-{name}"
+    return f"{module_of(number)}-{name}"
 
 
 every = pytest.mark.parametrize(("number", "name"), [pytest.param(*each, id=ids(*each)) for each in ALL])
@@ -38,7 +43,7 @@ sampled = pytest.mark.parametrize(
 @cache
 def solution(number, seed=0):
     """The names that a solution's set-up and answer cells define."""
-    (path,) = SOLUTIONS.glob(f"{number:02}_*.ipynb")
+    path = SOLUTIONS / materials.lab_path(number).name
     names = {"__name__": "__main__"}
     for cell in nbformat.read(path, as_version=4).cells:
         is_answer = cell.cell_type == "code" and cell.metadata.get("nbgrader", {}).get("solution")
@@ -49,7 +54,7 @@ def solution(number, seed=0):
 
 
 def answers(number):
-    return import_module(f"answers.lab{number}")
+    return import_module(f"answers.{module_of(number)}")
 
 
 def try_answer(number, name, answer, seed=0, hidden_seed=None):

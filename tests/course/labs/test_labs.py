@@ -17,7 +17,7 @@ from bubblelab.course import labs
 from bubblelab.course.exercise import TooSlow
 from bubblelab.course.handout import materials
 
-every_lab = pytest.mark.parametrize("number", labs.lab_numbers())
+every_lab = pytest.mark.parametrize("number", labs.lab_ids())
 
 
 def read(folder, number):
@@ -26,9 +26,10 @@ def read(folder, number):
 
 def test_each_chapter_has_a_lesson_a_lab_a_solution_and_checks():
     names = [sorted(p.name for p in (ROOT / f).glob("*.ipynb")) for f in ("notebooks", "labs", "solutions")]
-    assert names[0] == names[1] == names[2]
-    assert materials.lab_numbers() == labs.lab_numbers()
-    exercises = [name for number in labs.lab_numbers() for name in labs.exercises(number)]
+    assert names[1] == names[2]
+    assert names[0] == [materials.lab_path(number).name for number in labs.lab_numbers()]
+    assert materials.labs_with_notebooks() == labs.lab_ids()
+    exercises = [name for number in labs.lab_ids() for name in labs.exercises(number)]
     assert len(exercises) == len(set(exercises))
 
 
@@ -40,7 +41,7 @@ def test_a_lab_is_what_its_solution_generates_and_gives_nothing_away(number):
     assert not any(cell.get("outputs") for cell in lab.cells)
     handed_out = "\n".join(cell.source for cell in lab.cells)
     assert "SOLUTION" not in handed_out
-    published = handed_out + "".join(path.read_text() for path in Path(labs.__file__).parent.glob("*.py"))
+    published = handed_out + "".join(path.read_text() for path in Path(labs.__file__).parent.rglob("*.py"))
     source = "\n".join(cell.source for cell in read("solutions", number).cells)
     secrets = re.findall(r"BEGIN SOLUTION[ =]*\n(.*?)\n[ #=]*END SOLUTION", source, re.DOTALL)
     assert len(secrets) > len(labs.exercises(number))
@@ -56,9 +57,9 @@ def test_the_text_the_metadata_and_the_checks_agree_on_points(number):
     checks = [cell for cell in cells if cell.source.startswith("lab.check(")]
     assert [cell.source.split('"')[1] for cell in checks] == list(exercises)
     assert [cell.metadata.nbgrader.points for cell in checks] == points
-    assert [int(n) for n in re.findall(r"^## \d\..*\((\d+) points", text, re.MULTILINE)] == points
+    assert [int(n) for n in re.findall(r"^#{2,3} \d+\..*\((\d+) points", text, re.MULTILINE)] == points
     assert text.count("**May use:**") == len(points) and "**Rubric:**" in text
-    assert sum(points) == 20 and 4 <= len(points) <= 6
+    assert number == labs.PROJECT or (sum(points) == 20 and 4 <= len(points) <= 6)
 
 
 @every_lab
@@ -110,7 +111,7 @@ def test_an_endless_loop_in_an_answer_ends_with_its_line():
 
 
 def test_the_seed_varies_the_numeric_questions():
-    numeric = [(n, e.name) for n in labs.lab_numbers() for e in labs.exercises(n).values() if e.given]
+    numeric = [(n, e.name) for n in labs.lab_ids() for e in labs.exercises(n).values() if e.given]
     assert numeric
     for number, name in numeric:
         assert bl.Lab(number, seed=5).given(name) == bl.Lab(number, seed=5).given(name)

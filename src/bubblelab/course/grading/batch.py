@@ -8,14 +8,17 @@ from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import suppress
+from typing import TypeVar
 
 from tqdm import tqdm
 
 from .grade import Grade, Rules, grade, lab_of, nothing
 from .notebook import Notebook
 
+Value = TypeVar("Value")
 
-def usual(values: Iterable[int | None]) -> int | None:
+
+def usual(values: Iterable[Value | None]) -> Value | None:
     """The commonest value that is not None."""
     return next((value for value, _ in Counter(values).most_common() if value is not None), None)
 

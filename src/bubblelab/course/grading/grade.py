@@ -10,6 +10,7 @@ from .. import labs
 from ..checking.marking import cases_of, mark
 from ..exercise import Exercise, TooSlow, Wrong
 from ..handout import materials
+from ..labs import LabId
 from .extraction import extract
 from .notebook import Notebook, NotebookCell, parse
 
@@ -19,7 +20,7 @@ class Rules:
     seed: int  # of the class's numeric questions
     hidden_seed: int
     timeout: float
-    lab: int | None = None  # grade everything as this lab
+    lab: LabId | None = None  # grade everything as this lab
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class ExerciseMark:
 @dataclass(frozen=True)
 class Grade:
     submission: str
-    lab: int | None
+    lab: LabId | None
     marks: tuple[ExerciseMark, ...] = ()
     notes: tuple[str, ...] = ()
     regrade: bool = False  # a person should look, or grade it again with more time
@@ -50,27 +51,28 @@ class Grade:
         return sum(each.possible for each in self.marks)
 
 
-def original(lab: int) -> Notebook:
+def original(lab: LabId) -> Notebook:
     path = materials.lab_path(lab)
     return parse(path.name, path.read_bytes())
 
 
-def lab_of(submission: Notebook) -> int | None:
+def lab_of(submission: Notebook) -> LabId | None:
     """The lab that it says it is, or else the one whose exercises it defines."""
-    if submission.lab in labs.lab_numbers():
+    if submission.lab in labs.lab_ids():
         return submission.lab
     defined = set(re.findall(r"^def (\w+)", "\n".join(submission.texts("code")), re.MULTILINE))
-    count, lab = max((len(defined & set(labs.exercises(lab))), lab) for lab in labs.lab_numbers())
-    return lab if count else None
+    matches = {lab: len(defined & set(labs.exercises(lab))) for lab in labs.lab_ids()}
+    lab = max(matches, key=lambda lab: (matches[lab], labs.course_order(lab)))
+    return lab if matches[lab] else None
 
 
-def nothing(submission: Notebook, lab: int | None, why: str) -> Grade:
+def nothing(submission: Notebook, lab: LabId | None, why: str) -> Grade:
     exercises = labs.exercises(lab).values() if lab is not None else []
     marks = tuple(ExerciseMark(exercise.name, 0, exercise.points, why) for exercise in exercises)
     return Grade(submission.name, lab, marks, notes=(why,), regrade=True)
 
 
-def grade(submission: Notebook, lab: int | None, rules: Rules) -> Grade:
+def grade(submission: Notebook, lab: LabId | None, rules: Rules) -> Grade:
     """Changes the working folder and the output streams while it runs, so it is not for threads."""
     if lab is None or not submission.cells:
         return nothing(submission, lab, submission.problem or "The notebook is none of the course's labs.")
@@ -90,7 +92,7 @@ def grade(submission: Notebook, lab: int | None, rules: Rules) -> Grade:
             f"Its numeric questions have seed {submission.seed}, but it was graded with {rules.seed}."
         )
     if lab_of(submission) != lab:
-        doubts.append(f"It does not look like lab {lab}.")
+        doubts.append(f"It does not look like {labs.lab_name(lab)}.")
     doubts += [
         f"{each.name} reached the time-out of {rules.timeout:g} s." for each in marks if each.timed_out
     ]

@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+from ..labs import PROJECT, lab_name
 from .grade import Grade, Rules, grade, lab_of, nothing
 from .notebook import Notebook
 from .submissions import find
@@ -20,12 +21,14 @@ def main(root: Path) -> None:
     notes: list[str] = []
     for lab in settings["labs"]:
         mine = [each for each in notebooks if lab_of(each) == lab]
-        why = " ".join([f"No notebook for lab {lab} was submitted.", *(each.problem for each in notebooks)])
+        why = " ".join(
+            [f"No notebook for {lab_name(lab)} was submitted.", *(each.problem for each in notebooks)]
+        )
         result = grade(mine[0], lab, rules) if mine else nothing(Notebook(""), lab, why.strip())
         tests += _tests(result)
         notes += result.notes
         if len(mine) > 1:
-            notes.append(f"There are {len(mine)} notebooks for lab {lab}; {mine[0].name} was graded.")
+            notes.append(f"There are {len(mine)} notebooks for {lab_name(lab)}; {mine[0].name} was graded.")
     (root / "results").mkdir(exist_ok=True)
     results = {"tests": tests, "output": "\n".join(notes)}
     (root / "results" / "results.json").write_text(json.dumps(results, indent=1))
@@ -34,9 +37,10 @@ def main(root: Path) -> None:
 def _tests(result: Grade) -> list[dict[str, object]]:
     """Students may submit again, so a hidden case's numbers stay hidden."""
     hidden = "It passes the cases in your notebook, but fails on another size. Does it assume too much?"
+    title = "Project" if result.lab == PROJECT else f"Lab {result.lab}"
     return [
         {
-            "name": f"Lab {result.lab}: {mark.name}",
+            "name": f"{title}: {mark.name}",
             "score": mark.points,
             "max_score": mark.possible,
             "output": hidden if mark.hidden else mark.message,

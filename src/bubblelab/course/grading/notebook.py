@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...files import decode
+from ..labs import PROJECT, LabId
 
 LAB_FORMAT = 1  # of the `bubblelab` entry in a lab's metadata
 SOURCE = re.compile(r'"cell_type":\s*"(\w+)"|"source":\s*')
-SET_UP = re.compile(r"\bLab\((\d+)(?:,\s*seed=(-?\d+))?")
+SET_UP = re.compile(r"""\bLab\((?:(\d+)|["']project["'])(?:,\s*seed=(-?\d+))?""")
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class NotebookCell:
 class Notebook:
     name: str
     cells: tuple[NotebookCell, ...] = ()
-    lab: int | None = None
+    lab: LabId | None = None
     seed: int | None = None
     problem: str = ""  # why it could be read only in part, or not at all
 
@@ -56,8 +57,9 @@ def parse(name: str, data: bytes) -> Notebook:
     lab, seed = stamp.get("lab"), stamp.get("seed")
     # Colab and some editors drop the metadata, but the set-up cell says the same.
     if set_up := SET_UP.search("\n".join(cell.text for cell in cells if cell.kind == "code")):
-        lab, seed = stamp.get("lab", int(set_up[1])), int(set_up[2] or 0)
-    return Notebook(name, tuple(cells), _whole(lab), _whole(seed), problem)
+        lab = stamp.get("lab", int(set_up[1]) if set_up[1] else PROJECT)
+        seed = int(set_up[2] or 0)
+    return Notebook(name, tuple(cells), PROJECT if lab == PROJECT else _whole(lab), _whole(seed), problem)
 
 
 def _cell(cell: dict[str, Any]) -> NotebookCell:

@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 from ...files import replacing
+from ..labs import PROJECT, course_order
 from .grade import Grade, original
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -53,8 +54,9 @@ def feedback(grade: Grade) -> str:
 
 def write_answers(grades: list[Grade], path: Path) -> None:
     parts = []
-    for lab in sorted({grade.lab for grade in grades if grade.lab is not None}):
-        parts += [f"# Lab {lab}", *(cell.text for cell in original(lab).cells if "question" in cell.tags)]
+    for lab in sorted({grade.lab for grade in grades if grade.lab is not None}, key=course_order):
+        heading = "# Project" if lab == PROJECT else f"# Lab {lab}"
+        parts += [heading, *(cell.text for cell in original(lab).cells if "question" in cell.tags)]
         for grade in grades:
             if grade.lab == lab:
                 # Indented as code, so that nothing in an answer can pass for a heading or for HTML.

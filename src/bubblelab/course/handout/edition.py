@@ -16,6 +16,7 @@ import nbformat
 
 from ...files import replacing
 from ...locations import MATERIALS, PACKAGE
+from ..labs import LabId
 from . import materials
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -36,7 +37,7 @@ bubblelab = "bubblelab.cli:main"
 """
 
 
-def write_edition(folder: Path, labs: list[int], seed: int) -> None:
+def write_edition(folder: Path, labs: list[LabId], seed: int) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"{folder} is not empty; give a new folder, so that nothing is overwritten.")
     if folder.resolve().is_relative_to(PACKAGE):
@@ -50,7 +51,7 @@ def write_edition(folder: Path, labs: list[int], seed: int) -> None:
     (folder / ".gitignore").write_text(".venv/\n__pycache__/\n.ipynb_checkpoints/\n")
 
 
-def write_autograder(path: Path, labs: list[int], seed: int, hidden_seed: int, timeout: float) -> None:
+def write_autograder(path: Path, labs: list[LabId], seed: int, hidden_seed: int, timeout: float) -> None:
     """The zip holds the hidden seed, so it is for the instructor alone."""
     with tempfile.TemporaryDirectory() as scratch, replacing(path) as draft:
         folder = Path(scratch)
@@ -65,15 +66,15 @@ def write_autograder(path: Path, labs: list[int], seed: int, hidden_seed: int, t
                 archive.write(file, file.relative_to(folder))
 
 
-def _write_project(folder: Path, labs: list[int], seed: int) -> None:
+def _write_project(folder: Path, labs: list[LabId], seed: int) -> None:
     """The package, ready for `pip install -e .`, and the chosen labs with the class's seed."""
-    sources = [materials.lab_path(number) for number in labs]
+    sources = [materials.lab_path(lab) for lab in labs]
     (folder / "labs").mkdir(parents=True)
     for source in sources:
         notebook = nbformat.read(source, as_version=4)
         notebook.metadata.bubblelab.seed = seed
         for cell in notebook.cells:
-            cell.source = re.sub(r"(\bLab\(\d+, seed=)\d+", rf"\g<1>{seed}", cell.source)
+            cell.source = re.sub(r'(\bLab\((?:\d+|"project"), seed=)\d+', rf"\g<1>{seed}", cell.source)
         nbformat.write(notebook, folder / "labs" / source.name)
     shutil.copytree(
         PACKAGE, folder / "src" / "bubblelab", ignore=shutil.ignore_patterns("__pycache__", "materials")

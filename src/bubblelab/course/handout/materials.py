@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ...files import replacing
 from ...locations import MATERIALS
+from ..labs import PROJECT, LabId, lab_ids, lab_name
 
 FOLDERS = ("notebooks", "labs")
 
@@ -24,11 +25,16 @@ def copy_missing(destination: Path) -> tuple[list[Path], list[Path]]:
     return copied, kept
 
 
-def lab_path(number: int) -> Path:
-    for path in (MATERIALS / "labs").glob(f"{number:02}_*.ipynb"):
+def lab_path(lab: LabId) -> Path:
+    for path in (MATERIALS / "labs").glob(_file_pattern(lab)):
         return path
-    raise ValueError(f"This copy of the course has no notebook for lab {number}.")
+    raise ValueError(f"This copy of the course has no notebook for {lab_name(lab)}.")
 
 
-def lab_numbers() -> list[int]:
-    return sorted(int(path.name[:2]) for path in (MATERIALS / "labs").glob("[0-9][0-9]_*.ipynb"))
+def labs_with_notebooks() -> list[LabId]:
+    """An edition has the checks of every lab, but the notebooks of only some."""
+    return [lab for lab in lab_ids() if any((MATERIALS / "labs").glob(_file_pattern(lab)))]
+
+
+def _file_pattern(lab: LabId) -> str:
+    return "project.ipynb" if lab == PROJECT else f"{lab:02}_*.ipynb"
