@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ...runtime.processes.failures import WorkerError
 from ...runtime.processes.pool import Pool
 from ..exercise import TooSlow, Unanswered, Wrong
-from .guard import guarded, limit_memory
+from .guard import guarded, limit_memory, offer_display
 
 MAX_RANKS = 3  # what a small autograder has memory for
 
@@ -58,6 +58,7 @@ class Attempt:
 
 def _job(script: Callable, answer: bytes, may_use: Sequence[str], resident: None) -> Any:
     limit_memory()
+    offer_display()
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
     os.environ["BUBBLELAB_DEVICE"] = "cpu"

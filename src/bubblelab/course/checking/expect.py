@@ -6,6 +6,7 @@ from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,8 +22,30 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+def plain(value: object) -> object:
+    """The same value in Python's own types, at any depth, so that a check need know only those.
+
+    >>> plain((np.arange(2), torch.tensor(0.5), range(2), {"count": 3.0}))
+    ([0, 1], 0.5, [0, 1], {'count': 3})
+    """
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, list | range):
+        return [plain(each) for each in value]
+    if type(value) is tuple:
+        return tuple(plain(each) for each in value)
+    if isinstance(value, Action):
+        return Action._make(plain(each) for each in value)
+    if isinstance(value, Mapping):
+        return {key: plain(each) for key, each in value.items()}
+    return value
+
+
 def number(value: object, what: str) -> float:
-    value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise Wrong(f"{what} must be a finite number; got {value!r:.60}.")
     return float(value)
@@ -30,6 +53,8 @@ def number(value: object, what: str) -> float:
 
 def numbers(values: object, *names: str) -> list[float]:
     """The answer to a numeric question that asks for these quantities, in this order."""
+    if isinstance(values, Tensor | np.ndarray):
+        values = values.tolist()
     if not isinstance(values, list | tuple) or len(values) != len(names):
         raise Wrong(f"Expected {len(names)} numbers ({'; '.join(names)}); got {values!r:.60}.")
     return [number(value, name.capitalize()) for value, name in zip(values, names)]
@@ -61,6 +86,7 @@ def same(
 
 def schedule(rows: object, stages: int, microbatches: int, virtual_stages: int | None = None) -> Schedule:
     """The learner's rows as a valid Schedule of this size, or else their timeline and its fault."""
+    rows = plain(rows)
     if not isinstance(rows, Schedule | list | tuple):
         raise Wrong(f"Expected one list of actions for each rank; got {rows!r:.60}.")
     try:
@@ -85,7 +111,7 @@ def schedule(rows: object, stages: int, microbatches: int, virtual_stages: int |
 def rising_cuts(cuts: Sequence[int], layers: int, part: str) -> None:
     """`part` is the exercise's word for what lies between two cuts."""
     try:
-        require_cuts(cuts, layers, len(cuts) - 1)
+        require_cuts(plain(cuts), layers, len(cuts) - 1)
     except ValueError:
         raise Wrong(f"The cuts {cuts} must rise from 0 to {layers}: every {part} needs a layer.") from None
 

@@ -1,5 +1,6 @@
 """Inside a worker: keep a learner's answer from using all the memory, or the toolkit's own answer."""
 
+import builtins
 import resource
 import sys
 from collections.abc import Iterable, Sequence
@@ -44,6 +45,16 @@ def limit_memory() -> None:
     if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
         limit = psutil.Process().memory_info().vms + MEMORY_BYTES
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+def offer_display() -> None:
+    """A notebook has `display` without an import. A worker has no screen, so there it prints."""
+
+    def display(*values: object, **options: object) -> None:
+        for value in values:
+            print(value)
+
+    vars(builtins).setdefault("display", display)
 
 
 def guarded(answer: Answer, may_use: Sequence[str]) -> Answer:

@@ -1,7 +1,6 @@
 """What several labs ask of an order of forwards and backwards."""
 
 from collections.abc import Sequence
-from numbers import Integral
 
 from ...analysis.costs import Costs
 from ...analysis.simulation import simulate
@@ -13,8 +12,9 @@ from . import expect
 
 
 def counts(value: object, length: int, what: str) -> list[int]:
+    value = expect.plain(value)
     if isinstance(value, list | tuple) and len(value) == length:
-        whole = [int(each) for each in value if isinstance(each, Integral) and int(each) >= 0]
+        whole = [int(each) for each in value if isinstance(each, int) and each >= 0]
         if len(whole) == length:
             return whole
     raise Wrong(f"Expected a list of {length} {what}, whole numbers from 0 up; got {value!r:.60}.")
