@@ -1,0 +1,84 @@
+"""The results of a learner's checks, kept in a file beside the labs. No grader reads it.
+
+There is one file for each lab, so that two open labs never write over each other's results.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ..files import read_json, replacing
+from .labs import LabId, exercises
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """The latest check of one exercise."""
+
+    passed: bool
+    seed: int
+    fingerprints: dict[str, str]  # of the answer and of each thing of the learner's that it uses, by name
+    stale: bool = False  # one of those, or the seed, has changed since
+
+    @property
+    def counts(self) -> bool:
+        return self.passed and not self.stale
+
+
+@dataclass(frozen=True)
+class Progress:
+    earned: int
+    possible: int
+    next_exercise: str | None  # the first that has not earned its points
+    problem: str = ""  # why the saved results could not be read
+
+
+class NewerFormat(ValueError):
+    """A later release wrote the file, so this one must leave it alone."""
+
+
+def read_progress(folder: Path, lab: LabId) -> Progress:
+    """How far the learner whose labs are in `folder` has come. A file that cannot be read earns nothing."""
+    try:
+        return progress_of(lab, read_results(folder, lab))
+    except (ValueError, OSError) as error:
+        return progress_of(lab, {}, str(error))
+
+
+def progress_of(lab: LabId, results: dict[str, Result], problem: str = "") -> Progress:
+    points = {name: exercise.points for name, exercise in exercises(lab).items()}
+    done = [name for name in points if name in results and results[name].counts]
+    next_exercise = next((name for name in points if name not in done), None)
+    return Progress(sum(points[name] for name in done), sum(points.values()), next_exercise, problem)
+
+
+def progress_path(folder: Path, lab: LabId) -> Path:
+    return folder / f".progress-{lab}.json"
+
+
+def read_results(folder: Path, lab: LabId) -> dict[str, Result]:
+    path = progress_path(folder, lab)
+    if not path.exists():
+        return {}
+    match read_json(path):
+        case {"version": int(version)} if version > VERSION:
+            raise NewerFormat(f"{path} comes from a newer bubblelab; upgrade this one.")
+        case {"version": int(), "results": dict(entries)}:
+            return {name: _result(entry, path) for name, entry in entries.items()}
+    raise ValueError(f"{path} is damaged.")
+
+
+def write_results(folder: Path, lab: LabId, results: dict[str, Result]) -> None:
+    entries = {name: asdict(result) for name, result in results.items()}
+    document = {"kind": "bubblelab progress", "version": VERSION, "lab": lab, "results": entries}
+    with replacing(progress_path(folder, lab)) as draft:
+        draft.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+
+
+def _result(entry: object, path: Path) -> Result:
+    match entry:
+        case {"passed": bool(passed), "seed": int(seed), "fingerprints": dict(prints), "stale": bool(stale)}:
+            return Result(passed, seed, prints, stale)
+    raise ValueError(f"{path} is damaged.")
