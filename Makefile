@@ -10,9 +10,9 @@ PYTEST = BUBBLELAB_DEVICE=cpu $(BIN)/pytest -n 2
 
 .PHONY: lab demo test test-slow lint lint-js lessons labs book bench npm-packages
 
-lab: $(BASE)  ## open your own copy of the course, in work/
+lab: $(BASE)  ## open your own copy of the course, in work/, at its start page
 	$(BIN)/bubblelab init work
-	cd work && PATH="$(abspath $(BIN)):$$PATH" jupyter lab notebooks/00_ranks_and_messages.ipynb --ServerApp.root_dir=. $(ARGS)
+	cd work && PATH="$(abspath $(BIN)):$$PATH" jupyter lab --LabApp.default_url=/lab/tree/start.ipynb --ServerApp.root_dir=. $(ARGS)
 
 demo: $(BASE)  ## train under four schedules and compare them
 	$(BIN)/bubblelab demo $(ARGS)

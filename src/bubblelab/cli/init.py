@@ -1,18 +1,60 @@
-"""Copy the lessons and labs into a folder of your own. Files that are there already are left alone."""
+"""Copy the lessons and labs into a folder of your own, or bring that copy up to date.
+
+A notebook that you have edited is never replaced.
+"""
 
 import argparse
+import shlex
+import sys
 from pathlib import Path
 
-from ..course.handout.materials import copy_missing
+from ..course.handout.refresh import REPLACED, Outcome, refresh
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument(
+        "--beside",
+        action="store_true",
+        help="put the new version of each notebook that you have edited beside yours, as NAME-new.ipynb",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    copied, kept = copy_missing(args.folder)
-    print(f"Copied {len(copied)} notebooks to {args.folder}.")
-    if kept:
-        print(f"Left {len(kept)} as they were; for a fresh copy of one, rename yours and run this again.")
-    print(f"Open them with: jupyter lab {args.folder}")
+    from ..course.handout.start_page import START_PAGE, write_start_page
+
+    folder: Path = args.folder
+    outcome = refresh(folder, args.beside)
+    print(f"Copied {len(outcome.copied)} notebooks to {folder}.")
+    if outcome.refreshed:
+        print(f"Refreshed {len(outcome.refreshed)} that you had not edited.", end=" ")
+        print(f"Their old files are in {folder / REPLACED}.")
+    if outcome.edited:
+        print(f"Kept these, which you have edited; the course has nothing newer:{_listed(outcome.edited)}")
+    notice = _notice(outcome, folder)
+    if notice:
+        print(notice)
+    if write_start_page(folder, notice):
+        print(f"Open the start page with: jupyter lab {shlex.quote(str(folder / START_PAGE))}")
+    else:
+        print(f"Kept {folder / START_PAGE}, which is not the course's start page; rename it to get one.")
+        print(f"Open the course with: jupyter lab {shlex.quote(str(folder))}")
+
+
+def _notice(outcome: Outcome, folder: Path) -> str:
+    """For the terminal, and for the start page too, because JupyterLab's log soon buries it."""
+    if not outcome.outdated:
+        return ""
+    kept = (
+        f"Kept these, which you have edited, though the course has changed them:{_listed(outcome.outdated)}"
+    )
+    if outcome.beside:
+        return f"{kept}\nThe new versions are beside yours:{_listed(outcome.beside)}"
+    # In a checkout the command is in .venv/bin, which is not on the PATH.
+    program = sys.argv[0] if Path(sys.argv[0]).name == "bubblelab" else "bubblelab"
+    command = shlex.join([program, "init", str(folder), "--beside"])
+    return f"{kept}\nTo get the new versions beside yours, run `{command}`."
+
+
+def _listed(names: list[str]) -> str:
+    return "\n" + "".join(f"- {name}\n" for name in names)

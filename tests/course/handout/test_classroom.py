@@ -1,6 +1,7 @@
 """Handing the course out: init, release, Gradescope and nbgrader."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -32,6 +33,8 @@ def test_an_edition_has_the_chosen_labs_with_their_seed_and_no_secret(tmp_path):
     assert main(["release", str(edition), *options, "--gradescope", str(tmp_path / "grader.zip")]) == 0
     notebooks = [parse(path.name, path.read_bytes()) for path in sorted((edition / "labs").iterdir())]
     assert [(each.lab, each.seed) for each in notebooks] == [(1, 7), (3, 7)]
+    start = (edition / "start.ipynb").read_text()
+    assert re.findall(r"labs/(\w+)", start.split("| lesson |")[1]) == ["01_naive", "03_1f1b"]
     everything = b"".join(path.read_bytes() for path in edition.rglob("*") if path.is_file())
     assert b"BEGIN SOLUTION" not in everything and b"987654321" not in everything
     assert "--nbval" in (edition / ".github" / "workflows" / "labs.yml").read_text()

@@ -18,6 +18,7 @@ from ...files import replacing
 from ...locations import MATERIALS, PACKAGE
 from ..labs import LabId
 from . import materials
+from .start_page import write_start_page
 
 TEMPLATES = Path(__file__).parent / "templates"
 PYPROJECT = """\
@@ -49,6 +50,7 @@ def write_edition(folder: Path, labs: list[LabId], seed: int) -> None:
     shutil.copyfile(TEMPLATES / "edition-workflow.yml", folder / ".github" / "workflows" / "labs.yml")
     shutil.copyfile(TEMPLATES / "edition-README.md", folder / "README.md")
     (folder / ".gitignore").write_text(".venv/\n__pycache__/\n.ipynb_checkpoints/\n")
+    write_start_page(folder)
 
 
 def write_autograder(path: Path, labs: list[LabId], seed: int, hidden_seed: int, timeout: float) -> None:

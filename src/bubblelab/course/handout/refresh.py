@@ -1,0 +1,89 @@
+"""Give a learner a copy of the course, and keep it up to date without touching what they wrote."""
+
+import hashlib
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...files import replacing
+from . import materials
+from .origins import RECORD, RELEASED, fingerprint, read_origins, write_origins
+
+REPLACED = ".replaced"  # the folder in which a refreshed notebook's old file is kept, with its outputs
+
+
+@dataclass
+class Outcome:
+    """What became of each notebook, by its path in the learner's folder. The rest were up to date."""
+
+    copied: list[str] = field(default_factory=list)  # it was missing
+    refreshed: list[str] = field(default_factory=list)  # it was old, and not edited
+    edited: list[str] = field(default_factory=list)  # kept, and the course has nothing newer
+    outdated: list[str] = field(default_factory=list)  # kept, though the course's version differs
+    beside: list[str] = field(default_factory=list)  # the course's version of an outdated one
+
+
+def refresh(folder: Path, beside: bool = False) -> Outcome:
+    """With `beside`, an outdated notebook gets the course's version next to it, under another name."""
+    folder.mkdir(parents=True, exist_ok=True)
+    origins = read_origins(folder / RECORD)
+    released = read_origins(RELEASED)
+    outcome = Outcome()
+    for source in materials.all_notebooks():
+        name = f"{source.parent.name}/{source.name}"
+        target = folder / name
+        newest = fingerprint(source)
+        if newest is None:
+            raise ValueError(f"The course's own {source} is not a readable notebook.")
+        theirs = fingerprint(target)
+        origin = origins.get(name, released.get(name))
+        is_unedited = theirs is not None and theirs in (origin, released.get(name))
+
+        if not _is_taken(target):
+            _copy(source, target)
+            outcome.copied.append(name)
+        elif theirs == newest:
+            pass
+        elif is_unedited and not target.is_symlink():
+            _put_away(target, folder / REPLACED / source.parent.name)
+            _copy(source, target)
+            outcome.refreshed.append(name)
+        elif origin == newest:
+            outcome.edited.append(name)
+            continue
+        else:
+            outcome.outdated.append(name)
+            if beside:
+                outcome.beside.append(_copy_beside(source, target).relative_to(folder).as_posix())
+            continue
+        origins[name] = newest
+    write_origins(folder / RECORD, origins)
+    return outcome
+
+
+def _is_taken(path: Path) -> bool:
+    return path.exists() or path.is_symlink()
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(target) as draft:
+        shutil.copyfile(source, draft)
+
+
+def _put_away(notebook: Path, folder: Path) -> None:
+    """Its outputs may be the only trace of an experiment. The hash keeps one version from hiding another."""
+    digest = hashlib.sha256(notebook.read_bytes()).hexdigest()[:8]
+    _copy(notebook, folder / f"{notebook.stem}-{digest}.ipynb")
+
+
+def _copy_beside(source: Path, theirs: Path) -> Path:
+    """To NAME-new.ipynb, or if that holds something else, to NAME-new-2.ipynb and so on."""
+    target = theirs.with_stem(f"{theirs.stem}-new")
+    number = 1
+    while _is_taken(target) and fingerprint(target) != fingerprint(source):
+        number += 1
+        target = theirs.with_stem(f"{theirs.stem}-new-{number}")
+    if not _is_taken(target):
+        _copy(source, target)
+    return target
