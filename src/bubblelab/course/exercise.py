@@ -54,3 +54,11 @@ class Unanswered(Wrong):
 
 class TooSlow(Wrong):
     """The answer ran out of time, which a busy machine can cause too."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """The learner stopped a check."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback."""
+        return [str(self)]

@@ -13,7 +13,7 @@ from helpers import ROOT
 
 from bubblelab.cli import main
 from bubblelab.course import labs
-from bubblelab.course.grading.notebook import parse
+from bubblelab.course.notebook import parse
 
 
 def test_init_never_overwrites(tmp_path):

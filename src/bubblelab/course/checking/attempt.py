@@ -2,8 +2,9 @@
 
 import os
 import pickle
+import sys
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from ...runtime.processes.failures import WorkerError
 from ...runtime.processes.pool import Pool
 from ..exercise import TooSlow, Unanswered, Wrong
+from .excerpt import Excerpt
 from .guard import guarded, limit_memory, offer_display
 
 MAX_RANKS = 3  # what a small autograder has memory for
@@ -28,6 +30,10 @@ class Attempt:
     timeout: float
     _single: Pool[None] | None = None
 
+    def __post_init__(self) -> None:
+        self._stdout = Excerpt(sys.stdout)
+        self._stderr = Excerpt(sys.stderr)
+
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """What the answer returns for these arguments."""
         return self.run(lambda answer: answer(*args, **kwargs))
@@ -40,18 +46,25 @@ class Attempt:
 
     def launch(self, script: Callable[[Any, int, int], Any], ranks: int, deadlock: str = "") -> list[Any]:
         """What `script(answer, rank, ranks)` returns on each rank. `deadlock` is its likely cause."""
-        assert ranks <= MAX_RANKS
+        if not 1 <= ranks <= MAX_RANKS:
+            raise ValueError(f"A check runs on 1 to {MAX_RANKS} ranks; got {ranks}.")
         with closing(Pool[None](ranks, "cpu")) as pool:
             return self._on(pool, script, deadlock)
 
     def close(self) -> None:
         if self._single:
             self._single.close()
+        self._finish_output()
+
+    def _finish_output(self) -> None:
+        self._stdout.finish()
+        self._stderr.finish()
 
     def _on(self, pool: Pool[None], script: Callable, deadlock: str = "") -> list[Any]:
         job = partial(_job, script, self.answer, self.may_use)
         try:
-            return pool.run([job] * pool.ranks, self.timeout, "The check")
+            with redirect_stdout(self._stdout), redirect_stderr(self._stderr):
+                return pool.run([job] * pool.ranks, self.timeout, "The check")
         except WorkerError as error:
             raise _explained(error, pool.ranks, self.timeout, deadlock) from None
 

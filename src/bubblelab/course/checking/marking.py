@@ -38,4 +38,8 @@ def mark(exercise: Exercise, answer: bytes, cases: list[Case], timeout: float) -
 
 
 def _heading(exercise: Exercise, case: Case) -> str:
-    return f"{exercise.name}: fails for {', '.join(f'{name}={value!r}' for name, value in case.items())}."
+    return f"{exercise.name}: fails for {describe(case)}."
+
+
+def describe(case: Case) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in case.items())

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from ..notebook import Notebook
 from .grade import Grade, Rules, grade, lab_of, nothing
-from .notebook import Notebook
 
 Value = TypeVar("Value")
 

@@ -19,7 +19,8 @@ from ...runtime.processes.pickling import pickled
 from ...runtime.processes.pool import Pool
 from ..checking.guard import limit_memory
 from ..lab import Lab, is_stub
-from .notebook import Notebook
+from ..notebook import Notebook
+from .released import released_openings
 
 DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
 MAX_LOSSES = 3  # after this many lost workers, only definitions and imports are still run
@@ -46,6 +47,7 @@ def extract(
 ) -> Extraction:
     """Runs the course's own set-up cells, then each cell that is not as the course handed it out."""
     result, handed_out = Extraction(), set(original.texts("code"))
+    handed_out |= {text for text in submission.texts("code") if text in released_openings(text, "code")}
     cells = [("the set-up", cell.text) for cell in original.cells if "setup" in cell.tags]
     cells += [
         (f"cell {number}", cell.text)
@@ -120,7 +122,8 @@ def _statements(cell: str, text: str, notes: list[str]) -> Iterator[Statement]:
 def _new_namespace() -> Namespace:
     """In the worker."""
     limit_memory()
-    setattr(Lab, "check", lambda *args, **kwargs: None)  # noqa: B010  (the grader does the checking)
+    for method in ("check", "check_all", "show"):  # the grader does the checking
+        setattr(Lab, method, lambda *args, **kwargs: None)
     return {"__name__": "__main__"}
 
 

@@ -11,8 +11,9 @@ from ..checking.marking import cases_of, mark
 from ..exercise import Exercise, TooSlow, Wrong
 from ..handout import materials
 from ..labs import LabId
+from ..notebook import Notebook, NotebookCell, parse
 from .extraction import extract
-from .notebook import Notebook, NotebookCell, parse
+from .released import released_openings
 
 
 @dataclass(frozen=True)
@@ -122,12 +123,14 @@ def _mark(exercise: Exercise, answer: bytes | None, rules: Rules) -> ExerciseMar
 def _written(submission: Notebook, course: Notebook) -> str:
     """All the prose that the student added, wherever they put it."""
     handed_out = set(course.texts("markdown"))
+    for text in submission.texts("markdown"):
+        handed_out |= released_openings(text, "markdown")
     added = [cell for cell in submission.cells if cell.kind != "code" and cell.text not in handed_out]
     return "\n\n".join(_own_words(cell, handed_out) for cell in added).strip()
 
 
 def _own_words(cell: NotebookCell, handed_out: set[str]) -> str:
-    for text in handed_out:
+    for text in sorted(handed_out, key=len, reverse=True):
         if text and cell.text.startswith(text):
             return cell.text.removeprefix(text)
     return cell.text

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from ..labs import PROJECT, lab_name
+from ..notebook import Notebook
 from .grade import Grade, Rules, grade, lab_of, nothing
-from .notebook import Notebook
 from .submissions import find
 
 

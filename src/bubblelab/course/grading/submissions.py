@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from ...files import MAX_FILE_BYTES
-from .notebook import Notebook, parse
+from ..notebook import Notebook, parse
 
 CLUTTER = {"__MACOSX", "__pycache__"}
 MAX_NESTING = 3  # an LMS's zip holds each student's own zip

@@ -1,4 +1,4 @@
-"""What grading needs from a notebook file: its cells' text. Saved outputs are never read."""
+"""What is read from a lab notebook: its cells' text. Saved outputs are never read."""
 
 import json
 import re
@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ...files import decode
-from ..labs import PROJECT, LabId
+from ..files import decode
+from .labs import PROJECT, LabId
 
 LAB_FORMAT = 1  # of the `bubblelab` entry in a lab's metadata
 SOURCE = re.compile(r'"cell_type":\s*"(\w+)"|"source":\s*')

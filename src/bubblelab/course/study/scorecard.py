@@ -1,0 +1,77 @@
+"""A lab's results while it is open: recorded, kept in step with the answers, and saved."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from ..labs import LabId
+from ..progress import NewerFormat, Result, progress_path, read_results, write_results
+from .fingerprints import Namespace, fingerprint
+
+
+class Scorecard:
+    """With no `folder`, or once its file proves unusable, the results last as long as this object."""
+
+    def __init__(self, lab: LabId, folder: Path | None) -> None:
+        self.lab = lab
+        self.folder = folder
+        self.results: dict[str, Result] = {}
+        self._said: set[str] = set()
+
+    def record(self, name: str, result: Result) -> None:
+        self._load()
+        self.results[name] = result
+        self._save()
+
+    def refresh(self, namespace: Namespace, seed: int) -> None:
+        """Mark the results whose answers have changed, and unmark those that were changed back."""
+        self._load()
+        judged = {
+            name: replace(result, stale=_is_stale(result, namespace, seed))
+            for name, result in self.results.items()
+        }
+        if judged != self.results:
+            self.results = judged
+            self._save()
+
+    def _load(self) -> None:
+        if self.folder is None:
+            return
+        try:
+            self.results |= read_results(self.folder, self.lab)
+        except (NewerFormat, OSError) as error:
+            self._stop_saving(error)
+        except ValueError:
+            path = progress_path(self.folder, self.lab)
+            self._say(f"{path.name} is damaged, so earlier results are lost. lab.check_all() restores them.")
+
+    def _save(self) -> None:
+        if self.folder is None:
+            return
+        path = progress_path(self.folder, self.lab)
+        try:
+            if path.exists() and not os.access(path, os.W_OK):
+                raise PermissionError(f"{path} is read-only.")
+            write_results(self.folder, self.lab, self.results)
+        except OSError as error:
+            self._stop_saving(error)
+
+    def _stop_saving(self, reason: Exception) -> None:
+        self._say(f"Your results will not outlast this kernel: {reason}")
+        self.folder = None
+
+    def _say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            print(message, file=sys.stderr)
+
+
+def _is_stale(result: Result, namespace: Namespace, seed: int) -> bool:
+    """A name that is not defined, as after a restart, changes nothing either way."""
+    defined = [name for name in result.fingerprints if name in namespace]
+    if result.seed != seed or any(
+        fingerprint(name, namespace) != result.fingerprints[name] for name in defined
+    ):
+        return True
+    return result.stale and len(defined) < len(result.fingerprints)
