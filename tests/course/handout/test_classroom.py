@@ -33,6 +33,9 @@ def test_an_edition_has_the_chosen_labs_with_their_seed_and_no_secret(tmp_path):
     assert main(["release", str(edition), *options, "--gradescope", str(tmp_path / "grader.zip")]) == 0
     notebooks = [parse(path.name, path.read_bytes()) for path in sorted((edition / "labs").iterdir())]
     assert [(each.lab, each.seed) for each in notebooks] == [(1, 7), (3, 7)]
+    assert all(
+        json.loads(path.read_text())["metadata"]["bubblelab"]["edition"] for path in edition.glob("labs/*")
+    )
     start = (edition / "start.ipynb").read_text()
     assert re.findall(r"labs/(\w+)", start.split("| lesson |")[1]) == ["01_naive", "03_1f1b"]
     everything = b"".join(path.read_bytes() for path in edition.rglob("*") if path.is_file())

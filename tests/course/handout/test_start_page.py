@@ -11,6 +11,7 @@ from bubblelab.cli import main
 from bubblelab.course import labs
 from bubblelab.course.handout.start_page import update_start_page
 from bubblelab.course.progress import Result, progress_path, write_results
+from bubblelab.course.study.scorecard import Scorecard
 
 
 @pytest.fixture
@@ -61,6 +62,12 @@ def test_damaged_files_leave_the_page_whole(work):
     update_start_page(work)
     assert "[02_gpipe](notebooks/02_gpipe.ipynb)" in cells(work)[0]
     assert "0 / 20 (the saved results cannot be read)" in cells(work)[0]
+
+
+def test_recording_a_result_writes_the_page_again(work):
+    first, *_ = labs.exercises(5).values()
+    Scorecard(5, work / "labs").record(first.name, Result(True, 0, {}))
+    assert f"(labs/05_balancing.ipynb) | {first.points} / 20 |" in cells(work)[0]
 
 
 def test_what_the_learner_wrote_in_it_stays(work):

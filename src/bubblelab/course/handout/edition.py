@@ -75,6 +75,7 @@ def _write_project(folder: Path, labs: list[LabId], seed: int) -> None:
     for source in sources:
         notebook = nbformat.read(source, as_version=4)
         notebook.metadata.bubblelab.seed = seed
+        notebook.metadata.bubblelab.edition = True  # so that it offers no worked solutions
         notebook.metadata.bubblelab.edition = True  # so that it offers no solutions, wherever it is run
         for cell in notebook.cells:
             cell.source = re.sub(r'(\bLab\((?:\d+|"project"), seed=)\d+', rf"\g<1>{seed}", cell.source)

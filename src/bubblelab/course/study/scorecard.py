@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from ..handout.start_page import update_start_page
 from ..labs import LabId
 from ..progress import NewerFormat, Result, progress_path, read_results, write_results
 from .fingerprints import Namespace, fingerprint
@@ -56,6 +57,11 @@ class Scorecard:
             write_results(self.folder, self.lab, self.results)
         except OSError as error:
             self._stop_saving(error)
+            return
+        try:
+            update_start_page(path.parent.parent)
+        except OSError as error:
+            self._say(f"Your results are saved, but the start page could not be written: {error}")
 
     def _stop_saving(self, reason: Exception) -> None:
         self._say(f"Your results will not outlast this kernel: {reason}")
