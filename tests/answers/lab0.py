@@ -1,3 +1,4 @@
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -26,6 +27,33 @@ def ring(direction=1, in_place=False):
     return answer
 
 
+def hasty_ring(waits_for):
+    def answer(mine, rank, ranks):
+        theirs = torch.empty_like(mine)
+        sending = dist.isend(mine, (rank + 1) % ranks)
+        receiving = dist.irecv(theirs, (rank - 1) % ranks)
+        if "send" in waits_for:
+            sending.wait()
+        if "recv" in waits_for:
+            receiving.wait()
+        return theirs
+
+    return answer
+
+
+def ring_without_handles(mine, rank, ranks):
+    dist.isend(mine, (rank + 1) % ranks)
+    dist.recv(theirs := torch.empty_like(mine), (rank - 1) % ranks)
+    return theirs
+
+
+def reads_the_header_early(tensor, rank):
+    if rank == 0:
+        return hand_over(tensor, rank)
+    dist.irecv(header := torch.full((32,), 99), 0)
+    return torch.empty((), dtype=[torch.int64, torch.float32, torch.float64][header[0] + 3])
+
+
 def ordered_ring(listens_first, largest=99):
     def answer(mine, rank, ranks):
         theirs, ranks = torch.empty_like(mine), min(ranks, largest)
@@ -52,8 +80,8 @@ def batched_ring(mine, rank, ranks):
     return theirs
 
 
-def hand_over(tensor, rank):
-    dtypes, header = [torch.int64, torch.float32, torch.float64], torch.full((32,), -1)
+def hand_over(tensor, rank, room=32):
+    dtypes, header = [torch.int64, torch.float32, torch.float64], torch.full((room,), -1)
     if rank == 0:
         header[: 1 + tensor.dim()] = torch.tensor([dtypes.index(tensor.dtype), *tensor.shape])
         dist.send(header, 1)
@@ -87,12 +115,17 @@ WRONG = {
     ],
     "turn_ring": [
         (derived(lambda names: names["broken_ring"]), "cannot all begin with the same call"),
+        (hasty_ring(["send"]), r"never called wait\(\) on its irecv from rank 1"),
+        (hasty_ring(["recv"]), r"never called wait\(\) on its isend to rank 1"),
+        (ring_without_handles, r"never called wait\(\) on its isend"),
         (ring(direction=-1), "wrong way"),
         (ring(in_place=True), "new buffer"),
         (ordered_ring(lambda rank, ranks: rank == ranks - 1 and rank < 3), "this large it would deadlock"),
         (ordered_ring(lambda rank, ranks: rank == 0, largest=3), "never sends to rank 3"),
     ],
     "hand_over": [
+        (reads_the_header_early, r"never called wait\(\) on its irecv"),
+        (lambda t, rank: hand_over(t, rank, room=5), r"fails for shape=\(1, 3, 2"),
         (lambda t, rank: hand_over(t.double() if rank == 0 else t, rank), "told the dtype"),
         (lambda t, rank: hand_over(t.flatten() if rank == 0 else t, rank), "whole shape"),
         (lambda t, rank: dist.broadcast_object_list([t], 0), "only tensors travel"),
@@ -103,9 +136,20 @@ WRONG = {
     ],
 }
 RIGHT = {
-    "step_traffic": [traffic(1, 1.001, 0.999)],
-    "place_layers": [place],
-    "turn_ring": [ring(), ordered_ring(lambda rank, ranks: rank % 2), batched_ring],
+    "step_traffic": [
+        traffic(1, 1.001, 0.999),
+        derived(lambda names: lambda: np.array(names["step_traffic"]())),
+    ],
+    "place_layers": [
+        place,
+        lambda sizes, capacity: [np.array(each, float) for each in place(sizes, capacity)],
+    ],
+    "turn_ring": [
+        ring(),
+        hasty_ring(["send", "recv"]),
+        ordered_ring(lambda rank, ranks: rank % 2),
+        batched_ring,
+    ],
     "hand_over": [hand_over],
     "middle_stage": [middle(torch.add)],
 }

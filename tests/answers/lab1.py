@@ -18,7 +18,7 @@ def prediction(change):
     return derived(make)
 
 
-def frozen_step(layers, rank, ranks, frozen, shape, inputs, targets):
+def frozen_step(layers, rank, ranks, frozen, shape, inputs, targets, send_back=None):
     x = leaf(shape, rank - 1) if rank else inputs
     y = layers(x)
     if targets is None:
@@ -27,7 +27,30 @@ def frozen_step(layers, rank, ranks, frozen, shape, inputs, targets):
         return
     (mse_loss(y, targets) if targets is not None else (y * leaf(shape, rank + 1)).sum()).backward()
     if rank != frozen:
-        dist.send(x.grad, rank - 1)
+        (send_back or dist.send)(x.grad, rank - 1)
+
+
+def sending_back(send):
+    return lambda *args: frozen_step(*args, send_back=send)
+
+
+def plain_input(layers, rank, ranks, frozen, shape, inputs, targets):
+    if rank == 0:
+        return frozen_step(layers, rank, ranks, frozen, shape, inputs, targets)
+    x = leaf(shape, rank - 1).detach()
+    mse_loss(layers(x), targets).backward()
+    dist.send(x.grad, rank - 1)
+
+
+def clip_if(too_large):
+    def answer(layers, limit):
+        squares = sum(p.grad.square().sum() for p in layers.parameters())
+        dist.all_reduce(squares)
+        if too_large(squares, limit):
+            for p in layers.parameters():
+                p.grad.mul_(limit / squares.sqrt())
+
+    return answer
 
 
 def skip(skip_counts=1, swapped=False):
@@ -57,10 +80,10 @@ def clip(combine, most=1):
     return answer
 
 
-def training(clear):
+def training(clear, send_back=None):
     def answer(layers, optimizer, rank, ranks, shape, batches):
         for data in batches:
-            frozen_step(layers, rank, ranks, 0, shape, *data)
+            frozen_step(layers, rank, ranks, 0, shape, *data, send_back)
             optimizer.step()
             if clear:
                 layers.zero_grad()
@@ -74,6 +97,9 @@ WRONG = {
         (prediction(lambda step, share, costs: (step, 100 * share)), "percentage"),
     ],
     "frozen_step": [
+        (sending_back(lambda grad, to: None), "Rank 1 finished without sending a gradient that rank 0"),
+        (sending_back(lambda grad, to: dist.isend(grad, to)), r"never called wait\(\)"),
+        (plain_input, r"tried to send None.*requires_grad_\(\)"),
         (
             lambda layers, rank, ranks, _, *rest: frozen_step(layers.requires_grad_(), rank, ranks, 0, *rest),
             "no use for one",
@@ -88,8 +114,10 @@ WRONG = {
         (clip(lambda norms: norms[dist.get_rank()]), "its own norm"),
         (clip(torch.sum), "squares add"),
         (clip(torch.norm, most=1e9), "scaled up"),
+        (clip_if(lambda squares, limit: squares > limit), "limit=0.85|limit=0.5"),
     ],
     "train_stage": [
+        (training(clear=True, send_back=lambda grad, to: None), "waits for a gradient.*never sent"),
         (derived(lambda names: names["suspect_training"]), "8 times too small"),
         (training(clear=False), "survives from one step"),
     ],

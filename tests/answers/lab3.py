@@ -3,6 +3,7 @@
 import sys
 
 import cloudpickle
+import numpy as np
 import torch.distributed as dist
 
 from . import derived
@@ -56,6 +57,10 @@ def with_isend(stage, actions, rank, link):
         handle.wait()
 
 
+def keeps_its_gradients(stage, actions, rank, link):
+    receive_compute_send(stage, actions, rank, link, lambda x, to: to > rank and link.send(x, to))
+
+
 def in_gpipe_order(stage, actions, rank, link):
     receive_compute_send(stage, sorted(actions, key=lambda action: action[0] == "B"), rank, link)
 
@@ -95,9 +100,11 @@ WRONG = {
         (with_warmup(lambda usual, cap: usual), "may hold 1, but holds 2"),
         (with_warmup(lambda usual, cap: 0), "never uses all the memory"),
         (with_warmup(lambda usual, cap: min(usual, cap - 1)), "Shortening the warm-up"),
+        (lambda S, M, cap: by_start_time(S, M, S - 1 if cap == S else cap), "microbatches=7, cap=4"),
     ],
     "blocking_1f1b": [
         (receive_compute_send, "has to receive first"),
+        (keeps_its_gradients, "waits for a gradient.*never sent"),
         (with_isend, "messages through `link`"),
         (in_gpipe_order, "Keep the given order"),
     ],
@@ -105,7 +112,8 @@ WRONG = {
 RIGHT = {
     "forecast_1f1b": [forecast_with("step_ms", lambda job, right: float(right))],
     "warmups_that_fit": [
-        lambda caps: tuple(min(len(caps) - r, *caps[: r + 1]) - 1 for r in range(len(caps)))
+        lambda caps: tuple(min(len(caps) - r, *caps[: r + 1]) - 1 for r in range(len(caps))),
+        lambda caps: np.minimum(np.minimum.accumulate(caps), np.arange(len(caps), 0, -1)) - 1.0,
     ],
     "capped_1f1b": [by_start_time],
     "blocking_1f1b": [gradient_first],

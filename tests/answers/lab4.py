@@ -3,6 +3,8 @@
 import sys
 
 import cloudpickle
+import numpy as np
+import torch
 
 import bubblelab as bl
 
@@ -56,6 +58,10 @@ def oldest_first(pieces, timeline, rank, stages, link):
             queue.append(link.recv(owner))
 
 
+def keeps_its_last_gradient(pieces, timeline, rank, stages, link):
+    send_when_needed(pieces, timeline if rank == 0 else timeline[:-1], rank, stages, link)
+
+
 def sends_the_loss(pieces, timeline, rank, stages, link):
     inbox = {}
     for owner, (k, kind, m) in timeline:
@@ -103,16 +109,24 @@ WRONG = {
         (derived(lambda names: names["rounds_of_s"]), "fewer than S"),
         (in_rounds(lambda S, M: [M]), "must not grow"),
     ],
-    "ring_step": [(oldest_first, "the tensor meant for"), (sends_the_loss, "nothing to send")],
+    "ring_step": [
+        (oldest_first, "the tensor meant for"),
+        (sends_the_loss, "nothing to send"),
+        (keeps_its_last_gradient, "Rank 1 finished without sending"),
+    ],
     "best_chunks": [
+        (chooser(link=2), "More chunks are faster"),
         (chooser(link=0), "Fewer chunks are faster"),
         (chooser(held=lambda peak, v: 0), "over the budget"),
         (chooser(held=lambda peak, v: peak), "More chunks are faster"),
     ],
 }
 RIGHT = {
-    "deal_layers": [one_at_a_time],
-    "lean_warmups": [lambda S, v: tuple(reversed(range(S * v)))[:S]],
+    "deal_layers": [
+        one_at_a_time,
+        lambda layers, S, v: [torch.arange(layers).tensor_split(S * v)[r::S] for r in range(S)],
+    ],
+    "lean_warmups": [lambda S, v: tuple(reversed(range(S * v)))[:S], lambda S, v: S * v - 1 - np.arange(S)],
     "ragged_interleaved": [in_rounds(lambda S, M: [S + M % S] + [S] * (M // S - 1))],
     "ring_step": [send_when_needed],
     "best_chunks": [chooser()],

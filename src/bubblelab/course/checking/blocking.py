@@ -16,7 +16,7 @@ from ...analysis.simulation import simulate
 from ...schedules.actions import Action
 from ...schedules.schedule import Schedule
 from ..exercise import Answer, Wrong
-from . import expect
+from . import exchange, expect
 from .attempt import Attempt
 
 SHAPE = (2, 3)  # of every activation and gradient
@@ -98,7 +98,8 @@ def judge(attempt: Attempt, schedule: Schedule, call: Callable[..., None], deadl
         call(answer, chunks, link, rank)
         return log, link.sent
 
-    logs, sent = zip(*attempt.launch(script, schedule.stages, deadlock))
+    line = count == schedule.stages
+    logs, sent = zip(*exchange.launch(attempt, script, schedule.stages, deadlock, line))
     for rank, log in enumerate(logs):
         _same_order(rank, [action for action, _ in log], schedule.rows[rank])
     trace = simulate(schedule)

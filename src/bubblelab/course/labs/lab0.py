@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ...analysis.simulation import simulate
 from ...schedules.catalog import schedule
-from ..checking import expect
+from ..checking import exchange, expect
 from ..checking.attempt import MAX_RANKS, Attempt
 from ..checking.dry_run import Call, endless_waits, record_calls
 from ..checking.toy import randn
@@ -33,7 +33,7 @@ def check_traffic(attempt: Attempt, sequences: int, tokens: int, hidden: int, st
 
 
 def check_placement(attempt: Attempt, sizes: list[int], capacity: int) -> None:
-    devices = attempt.call(list(sizes), capacity)
+    devices = expect.plain(attempt.call(list(sizes), capacity))
     if not isinstance(devices, list | tuple) or not all(isinstance(each, list | tuple) for each in devices):
         raise Wrong(f"Expected a list of sizes for each device; got {devices!r:.60}.")
     if [size for device in devices for size in device] != sizes:
@@ -72,7 +72,7 @@ def check_ring(attempt: Attempt, ranks: int, size: int) -> None:
             return answer(mine, rank, ranks), mine
 
     cause = "A blocking send waits for its receive, so the ranks cannot all begin with the same call."
-    for rank, (got, mine) in enumerate(attempt.launch(script, ranks, cause)):
+    for rank, (got, mine) in enumerate(exchange.launch(attempt, script, ranks, cause)):
         mistakes = {
             "That is its own tensor. Was it overwritten before it was sent, or never sent?": tensors[rank],
             "The ring turns the wrong way.": tensors[(rank + 1) % ranks],
@@ -90,7 +90,7 @@ def check_hand_over(attempt: Attempt, shape: tuple[int, ...], dtype: str, transp
         with sends():
             return answer(tensor if rank == 0 else None, rank)
 
-    got = attempt.launch(script, 2, "Each send needs one receive, in the same order.")[1]
+    got = exchange.launch(attempt, script, 2, "Each send needs one receive, in the same order.")[1]
     if isinstance(got, torch.Tensor) and got.dtype != tensor.dtype:
         raise Wrong(f"Expected {tensor.dtype}, got {got.dtype}. The receiver must be told the dtype too.")
     advice = "Rank 1 must learn the whole shape first, and each buffer needs the dtype of what is sent to it."
@@ -118,7 +118,7 @@ def check_middle(attempt: Attempt, rows: int, width: int) -> None:
         return buffer
 
     cause = "The order is: receive from rank 0, send to rank 2, receive from rank 2, send to rank 0."
-    grad_x, grad_weight, y = attempt.launch(script, 3, cause)
+    grad_x, grad_weight, y = exchange.launch(attempt, script, 3, cause)
     x_leaf = x.clone().requires_grad_()
     weight_leaf = weight.clone().requires_grad_()
     branch = torch.relu(x_leaf @ weight_leaf)
@@ -164,6 +164,7 @@ EXERCISES = [
             {"sizes": [40, 40, 40], "capacity": 80},
             {"sizes": [50, 40, 30, 40, 10], "capacity": 80},
             {"sizes": [24, 7, 7, 7, 7, 7, 7, 7, 20], "capacity": 24},
+            {"sizes": [12, 38, 5, 31, 31, 9, 40, 22, 17, 26], "capacity": 43},
         ],
         draw=lambda rng: {"sizes": rng.choices(range(5, 41), k=10), "capacity": rng.randint(40, 80)},
     ),
@@ -177,7 +178,7 @@ EXERCISES = [
         ],
         cases=[
             {"ranks": 2, "size": 1},
-            {"ranks": 3, "size": 5},
+            {"ranks": 3, "size": 50_000},
             *({"ranks": n, "size": 1} for n in range(4, 9)),
         ],
         draw=lambda rng: {"ranks": rng.randint(2, 3), "size": rng.randint(1, 50_000)},
@@ -196,6 +197,8 @@ EXERCISES = [
             {"shape": (2, 1, 4), "dtype": "int64"},
             {"shape": (), "dtype": "float32"},
             {"shape": (3, 5), "dtype": "float32", "transposed": True},
+            {"shape": (1,), "dtype": "int64"},
+            {"shape": (1, 3, 2, 1, 2, 3, 1), "dtype": "float64"},
         ],
         draw=lambda rng: {
             "shape": tuple(rng.choices(range(1, 4), k=rng.randint(1, 6))),
@@ -211,7 +214,7 @@ EXERCISES = [
             "For a product of matrices, look at how lesson 0's two stages found theirs.",
             "x reaches y along two paths, and the gradient of x is the sum over both.",
         ],
-        cases=[{"rows": 2, "width": 3}, {"rows": 5, "width": 5}],
+        cases=[{"rows": 2, "width": 3}, {"rows": 5, "width": 5}, {"rows": 9, "width": 4}],
         draw=lambda rng: {"rows": rng.randint(2, 9), "width": rng.randint(3, 9)},
     ),
 ]

@@ -9,7 +9,7 @@ from torch.nn.functional import mse_loss
 from ...analysis.costs import Costs
 from ...analysis.simulation import simulate
 from ...schedules.catalog import schedule
-from ..checking import expect
+from ..checking import exchange, expect
 from ..checking.attempt import Attempt
 from ..checking.toy import (
     WIDTH,
@@ -58,7 +58,7 @@ def check_frozen(attempt: Attempt, ranks: int, frozen: int, rows: int) -> None:
         return gradient(model[rank])
 
     cause = "A rank must send a gradient exactly when the rank before it waits for one."
-    found = attempt.launch(script, ranks, cause)
+    found = exchange.launch(attempt, script, ranks, cause, line=True)
     expected = one_process(model, *data)
     if any(each is not None for each in found[:frozen]):
         raise Wrong("A frozen stage has gradients. Leave its parameters' requires_grad as it is.")
@@ -89,7 +89,7 @@ def check_skip(attempt: Attempt, rows: int) -> None:
         loss = mse_loss(stages[2](deep, skipped), targets)
         return [gradient_of(loss, stage) for stage in stages]
 
-    found = attempt.launch(script, 3, UNMATCHED)
+    found = exchange.launch(attempt, script, 3, UNMATCHED, line=True)
     h = first(inputs)
     mistakes = {
         "The gradient that comes back along the skip is missing.": gradients(middle(h), h.detach()),
@@ -116,7 +116,7 @@ def check_clipping(attempt: Attempt, ranks: int, limit: float) -> None:
         return [each * factor for each, factor in zip(raw, (limit / norm).clamp(max=1).expand(ranks))]
 
     mistakes = {
-        "The gradient is unchanged. Scale each `.grad` in place, by the whole model's norm.": raw,
+        "The gradient is unchanged. Compare the whole model's norm with the limit, and scale in place.": raw,
         "Each rank clipped by its own norm, not the whole model's.": clipped(norms),
         "The ranks' norms were added; only their squares add.": clipped(norms.sum()),
         "A gradient within the limit was scaled up.": [each * limit / norms.norm() for each in raw],
@@ -140,7 +140,7 @@ def check_training(attempt: Attempt, ranks: int, steps: int, rows: int) -> None:
             raise Wrong(f"Expected {steps} calls of optimizer.step(); rank {rank} made {len(seen)}.")
         return seen
 
-    for step, found in enumerate(zip(*attempt.launch(script, ranks, UNMATCHED))):
+    for step, found in enumerate(zip(*exchange.launch(attempt, script, ranks, UNMATCHED, line=True))):
         expected = one_process(model, *batches[step])
         shrunk = (
             f"It points the right way, but is {rows * WIDTH} times too small. What has that many numbers?"
@@ -181,6 +181,7 @@ EXERCISES = [
         ],
         cases=[
             {"ranks": 2, "frozen": 0, "rows": 2},
+            {"ranks": 3, "frozen": 0, "rows": 1},
             {"ranks": 3, "frozen": 1, "rows": 3},
             {"ranks": 3, "frozen": 2, "rows": 5},
         ],
@@ -206,7 +207,13 @@ EXERCISES = [
             "Every rank must scale by the same factor, or the gradient changes direction.",
             "all_reduce adds. Which number, computed on each rank, adds up to something that gives the norm?",
         ],
-        cases=[{"ranks": 2, "limit": 0.01}, {"ranks": 2, "limit": 100.0}, {"ranks": 3, "limit": 0.1}],
+        cases=[
+            {"ranks": 2, "limit": 0.01},
+            {"ranks": 2, "limit": 100.0},
+            {"ranks": 2, "limit": 0.85},  # just above the whole norm, and below the sum of the ranks' norms
+            {"ranks": 3, "limit": 0.1},
+            {"ranks": 3, "limit": 0.5},  # just below the whole norm, and above its square and any rank's norm
+        ],
         draw=lambda rng: {"ranks": rng.randint(2, 3), "limit": round(10 ** rng.uniform(-2, 1), 3)},
     ),
     Exercise(
@@ -218,7 +225,11 @@ EXERCISES = [
             "Differentiate by hand the scalar that the earlier ranks call backward on. Is the result `grad`?",
             "Which tensors have a `.grad`, and which of those does the optimizer know about?",
         ],
-        cases=[{"ranks": 2, "steps": 2, "rows": 2}, {"ranks": 3, "steps": 4, "rows": 5}],
+        cases=[
+            {"ranks": 2, "steps": 2, "rows": 2},
+            {"ranks": 2, "steps": 5, "rows": 1},
+            {"ranks": 3, "steps": 4, "rows": 5},
+        ],
         draw=lambda rng: {"ranks": rng.randint(2, 3), "steps": rng.randint(2, 5), "rows": rng.randint(1, 9)},
     ),
 ]

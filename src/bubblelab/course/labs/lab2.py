@@ -4,6 +4,7 @@ import math
 import traceback
 from collections.abc import Callable
 from itertools import pairwise
+from random import Random
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from torch.nn.functional import cross_entropy, mse_loss
 from ...analysis.simulation import simulate
 from ...schedules.catalog import schedule
 from ...schedules.schedule import Schedule
-from ..checking import expect
+from ..checking import exchange, expect
 from ..checking.attempt import Attempt
+from ..checking.draws import with_twin
 from ..checking.reward import draw_and_train
 from ..checking.toy import (
     WIDTH,
@@ -27,7 +29,8 @@ from ..checking.toy import (
     randn,
     same_gradients,
 )
-from ..exercise import Answer, Exercise, Wrong
+from ..checking.wiretap import NO_GRAD
+from ..exercise import Answer, Case, Exercise, Wrong
 
 PAD = -100
 
@@ -54,10 +57,26 @@ def check_least(attempt: Attempt, stages: int, percent: int) -> None:
         )
 
 
+def draw_target(rng: Random) -> Case:
+    """Never an exact tie. Which ties trip a formula in floats is luck, so only visible cases have them."""
+    while True:
+        stages = rng.randint(2, 12)
+        deeper = stages + rng.randint(2, 4)
+        percent = rng.randint(5, 60)
+        if all(100 * (each - 1) % percent for each in (stages, deeper)):
+            return {"stages": stages, "percent": percent, "twin": {"stages": deeper}}
+
+
+def on_forward(layers: nn.Module, note: Callable[[Tensor], None]) -> None:
+    """Give `note` each output. The last layer has the hook, as `layers.forward(x)` skips its own."""
+    *_, last = layers.modules()
+    last.register_forward_hook(lambda _, args, output: note(output))
+
+
 def rows_seen(layers: nn.Module) -> list[int]:
     """A list that gains the number of rows in each forward, and 0 for each backward."""
     seen: list[int] = []
-    layers.register_forward_hook(lambda _, args, output: seen.append(len(output)))
+    on_forward(layers, lambda output: seen.append(len(output)))
     next(layers.parameters()).register_hook(lambda _: seen.append(0))
     return seen
 
@@ -77,7 +96,8 @@ def check_uneven(attempt: Attempt, ranks: int, rows: int, microbatches: int) -> 
             raise Wrong(f"Rank {rank} must run all its forwards, and then one backward for each.")
         return gradient(model[rank])
 
-    found = attempt.launch(script, ranks, "All ranks must take the micro-batches in the same order.")
+    cause = "Each rank must pass on every activation before it sends or receives its first gradient."
+    found = exchange.launch(attempt, script, ranks, cause, line=True)
     piled = sum(mse_loss(model(x), target) for x, target in split_batch)
     unweighted = [gradient_of(torch.as_tensor(piled), block) for block in model]
     mistakes = {
@@ -93,32 +113,45 @@ def check_padded(attempt: Attempt, lengths: list[int], size: int) -> None:
     inputs = randn(len(lengths), max(lengths), WIDTH)
     targets = randn(*inputs.shape, seed=1).argmax(-1)
     targets[torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]] = PAD
+    all_padding = [m for m, target in enumerate(targets.split(size)) if (target == PAD).all()]
 
     def script(answer: Answer) -> tuple[object, Tensor | None]:
         seen = rows_seen(model)
         loss = answer(model, inputs, targets, size)
-        two_forwards_in_a_row = any(before > 0 and after > 0 for before, after in pairwise(seen))
-        if max(seen, default=0) > size or two_forwards_in_a_row:
+        following = [after for before, after in pairwise(seen) if before > 0]
+        still_held = [m for m, after in enumerate(following) if after > 0]
+        too_large = max(seen, default=0) > size
+        if still_held and not too_large and set(still_held) <= set(all_padding):
+            raise Wrong(
+                "A micro-batch of nothing but padding had a forward and no backward, which is what frees its "
+                "activations. Skip it before its forward, or give it a loss of 0 and run the backward."
+            )
+        if still_held or too_large:
             raise Wrong(
                 f"Memory has room for one micro-batch, of size {size}: run its backward before the next."
             )
-        return loss, gradient(model)
+        return expect.plain(loss), gradient(model)
 
     def mean(x: Tensor, target: Tensor) -> Tensor:
         return cross_entropy(model(x).flatten(0, 1), target.flatten())
 
     loss, found = attempt.run(script)
-    if isinstance(loss, float | Tensor) and math.isnan(loss):
+    if isinstance(loss, float) and math.isnan(loss):
         raise Wrong("The loss is NaN. A micro-batch of nothing but padding has a mean of 0/0.")
     whole = mean(inputs, targets)
     split_batch = zip(inputs.split(size), targets.split(size))
-    by_rows = torch.stack([mean(x, target) * len(x) / len(inputs) for x, target in split_batch]).sum()
+    real = [(x, target) for x, target in split_batch if (target != PAD).any()]
+    by_rows = torch.stack([mean(x, target) * len(x) / len(inputs) for x, target in real]).sum()
     mistakes = {
         "The micro-batches were weighted by rows, but the mean is over real tokens.": gradient_of(
             by_rows, model
         ),
         "The divisor counts the padding too.": gradient_of(whole * sum(lengths) / targets.numel(), model),
     }
+    if all_padding and all_padding[0] > 0:
+        stop = all_padding[0] * size
+        early = mean(inputs[:stop], targets[:stop]) * sum(lengths[:stop]) / sum(lengths)
+        mistakes["The micro-batches after one of nothing but padding never ran."] = gradient_of(early, model)
     expect.same(
         found, gradient_of(whole, model), "The gradient", mistakes, "Each real token must count equally."
     )
@@ -132,9 +165,11 @@ def check_dropout(attempt: Attempt, microbatches: int, rows: int) -> None:
         layers = nn.Sequential(first, nn.Dropout(0.4), second)
         torch.manual_seed(1)  # this runs in a worker, not in the learner's kernel
         graphs: list[bool] = []
-        layers.register_forward_hook(lambda _, args, output: _note_graph(graphs, output))
+        on_forward(layers, lambda output: _note_graph(graphs, output))
         started = [forward(layers, randn(rows, WIDTH, seed=m)) for m in range(microbatches)]
-        if not all(isinstance(each, tuple) and len(each) == 2 and callable(each[1]) for each in started):
+        if not all(
+            isinstance(each, tuple | list) and len(each) == 2 and callable(each[1]) for each in started
+        ):
             raise Wrong(f"Expected the output and a function; got {started[0]!r:.60}.")
         kept = any(graphs)
         torch.rand(1)  # other layers draw numbers too, so replaying alone never ends in the right state
@@ -157,9 +192,16 @@ def check_dropout(attempt: Attempt, microbatches: int, rows: int) -> None:
     for m in range(microbatches):
         advice = "The first forward must draw its mask as usual: leave the seed and the layers' mode alone."
         expect.same(found["y"][m], expected["y"][m], f"Output {m}", advice=advice)
-        advice = (
-            "Return the gradient of x. If you do, the second forward drew a different mask from the first."
-        )
+        if found["weights"] is None:
+            advice = (
+                "No backward reached the parameters either: call `backward` on the second forward's output."
+            )
+        elif found["sent"][m] is None:
+            advice = f"`backward` must return the gradient of x. {NO_GRAD}"
+        elif expect.close(found["weights"], expected["weights"]):
+            advice = "The parameters' gradient is right, so the mask is too. Return the gradient of x itself."
+        else:
+            advice = "The second forward drew a different mask from the first, or `grad` was not passed on."
         expect.same(found["sent"][m], expected["sent"][m], f"The gradient of input {m}", advice=advice)
     expect.same(
         found["weights"], expected["weights"], "The parameters' gradient", advice="It must accumulate."
@@ -199,16 +241,19 @@ EXERCISES = [
     Exercise(
         "least_microbatches",
         3,
-        check_least,
+        with_twin(check_least),
         hints=[
             "Write 'the bubble is at most percent / 100' as an inequality, and clear its fractions.",
             "Stay in integers or Fractions, and try a single stage by hand.",
         ],
         cases=[
             {"stages": stages, "percent": percent}
-            for stages, percent in [(1, 10), (2, 10), (4, 18), (4, 30), (8, 5), (8, 35), (16, 3)]
+            for stages, percent in [
+                *[(1, 10), (2, 10), (2, 50), (2, 60), (4, 18), (4, 20), (4, 30), (8, 5)],
+                *[(8, 7), (8, 35), (8, 50), (10, 18), (12, 44), (16, 3)],
+            ]
         ],
-        draw=lambda rng: {"stages": rng.randint(2, 12), "percent": rng.randint(5, 60)},
+        draw=draw_target,
     ),
     Exercise(
         "uneven_step",
@@ -221,6 +266,8 @@ EXERCISES = [
         cases=[
             {"ranks": 2, "rows": 3, "microbatches": 2},
             {"ranks": 2, "rows": 9, "microbatches": 4},
+            {"ranks": 3, "rows": 2, "microbatches": 1},
+            {"ranks": 3, "rows": 7, "microbatches": 7},
             {"ranks": 3, "rows": 13, "microbatches": 5},
         ],
         draw=lambda rng: {"ranks": 3, "rows": rng.randint(7, 20), "microbatches": rng.randint(1, 7)},
@@ -237,6 +284,9 @@ EXERCISES = [
             {"lengths": [3, 1], "size": 1},
             {"lengths": [5, 4, 1, 2, 3], "size": 2},
             {"lengths": [4, 2, 0, 0, 1], "size": 2},
+            {"lengths": [2, 0, 3, 0], "size": 1},
+            {"lengths": [6, 0, 2, 0, 0, 5, 0, 0], "size": 3},
+            {"lengths": [6, 1, 0, 4, 0, 3, 3, 5], "size": 4},
         ],
         draw=lambda rng: {"lengths": [6, *rng.choices(range(6), k=7)], "size": rng.randint(1, 4)},
     ),
@@ -249,7 +299,11 @@ EXERCISES = [
             "That state is a small tensor, which you can keep beside x.",
             "Two states matter to a backward: the one its forward began with, and the one it finds itself.",
         ],
-        cases=[{"microbatches": 1, "rows": 4}, {"microbatches": 3, "rows": 5}],
+        cases=[
+            {"microbatches": 1, "rows": 4},
+            {"microbatches": 3, "rows": 5},
+            {"microbatches": 6, "rows": 2},
+        ],
         draw=lambda rng: {"microbatches": rng.randint(2, 6), "rows": rng.randint(2, 9)},
     ),
     Exercise(
@@ -265,10 +319,13 @@ EXERCISES = [
             for stages, microbatches, limit in [
                 (2, 2, 2),
                 (2, 4, 2),
+                (2, 7, 6),
                 (3, 2, 5),
                 (3, 7, 3),
                 (4, 3, 1),
+                (5, 6, 2),
                 (5, 14, 4),
+                (8, 24, 8),
             ]
         ],
         draw=lambda rng: {

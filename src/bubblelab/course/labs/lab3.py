@@ -130,8 +130,20 @@ EXERCISES = [
         "warmups_that_fit",
         4,
         check_warmups,
-        cases=[{"caps": caps} for caps in ([5, 5], [2, 2, 2], [1, 3, 3], [4, 1, 4, 4], [6, 3, 5, 2, 4, 1])],
-        draw=lambda rng: {"caps": [rng.randint(1, 7) for _ in range(rng.randint(4, 8))]},
+        cases=[
+            {"caps": caps}
+            for caps in (
+                [5, 5],
+                [2, 2, 2],
+                [1, 3, 3],
+                [4, 1, 4, 4],
+                [7, 7, 7, 7, 1],
+                [6, 3, 5, 2, 4, 1],
+                [3, 7, 6, 7, 2, 5, 7, 4],
+            )
+        ],
+        # A first cap of 1 would make every warm-up 0, whatever the other caps.
+        draw=lambda rng: {"caps": [rng.randint(2, 7), *rng.choices(range(1, 8), k=rng.randint(3, 7))]},
         hints=[
             "A rank with a warm-up of w holds w + 1 just before its first backward.",
             "Try warm-ups [0, 1, 0] on paper. What does rank 1 wait for, and what does rank 0 wait for?",
@@ -150,7 +162,11 @@ EXERCISES = [
                 (3, 6, 2),
                 (4, 8, 2),
                 (4, 7, 3),
+                (4, 7, 4),
+                (4, 13, 5),
+                (6, 5, 5),
                 (7, 13, 4),
+                (8, 5, 2),
             ]
         ],
         draw=lambda rng: {
@@ -170,7 +186,10 @@ EXERCISES = [
         "blocking_1f1b",
         6,
         check_blocking,
-        cases=[{"stages": stages, "microbatches": m} for stages, m in [(2, 3), (3, 1), (3, 5)]],
+        cases=[
+            {"stages": stages, "microbatches": m}
+            for stages, m in [(2, 3), (2, 8), (3, 1), (3, 2), (3, 3), (3, 5)]
+        ],
         draw=lambda rng: {"stages": rng.randint(2, 3), "microbatches": rng.randint(2, 8)},
         hints=[
             "For two ranks and three micro-batches, list each rank's messages. Where do the lists disagree?",

@@ -1,5 +1,7 @@
 """Lab 4: where chunks go, the order in which they run, their messages, and how many to have."""
 
+from random import Random
+
 from ...analysis.costs import Costs
 from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
@@ -7,6 +9,7 @@ from ...schedules.actions import ScheduleError
 from ...schedules.catalog import schedule
 from ..checking import blocking, expect, orders
 from ..checking.attempt import Attempt
+from ..checking.draws import unseen, with_twin
 from ..checking.reward import draw_and_train
 from ..exercise import Answer, Case, Exercise, Wrong
 
@@ -19,7 +22,8 @@ def check_placement(attempt: Attempt, layers: int, stages: int, chunks: int) -> 
         held = []
     if [len(row) for row in held] != [chunks] * stages:
         raise Wrong(f"Expected {stages} lists, each of {chunks} chunks of layer numbers; got {placed!r:.80}.")
-    visited = [layer for lap in zip(*held) for chunk in lap for layer in chunk]
+    met = [layer for lap in zip(*held) for chunk in lap for layer in chunk]
+    visited = orders.counts(met, len(met), "layer numbers")
     if sorted(visited) != list(range(layers)):
         raise Wrong(
             f"Expected each of the layers 0 to {layers - 1} once; got {sorted(visited)}.\n"
@@ -105,44 +109,76 @@ def check_ring(attempt: Attempt, stages: int, microbatches: int, chunks: int) ->
     blocking.judge(attempt, made, call, deadlock)
 
 
+def chunked_step(stages: int, microbatches: int, chunks: int, t: float) -> Trace:
+    costs = Costs(forward=1 / chunks, message_bytes=t, bandwidth=1)
+    return simulate(schedule("interleaved", stages, microbatches, chunks), costs)
+
+
+def unbeaten(stages: int, microbatches: int, layers: int, t: float, budget: float) -> set[int]:
+    """Each v that fits, and that no other which fits is faster than."""
+    candidates = [v for v in range(1, layers // stages + 1) if layers % (stages * v) == 0]
+    steps = {v: chunked_step(stages, microbatches, v, t) for v in candidates}
+    times = {v: step.makespan for v, step in steps.items() if max(step.peak_activations) / v <= budget}
+    return {v for v, time in times.items() if time <= min(times.values()) + 1e-9}
+
+
 def check_best(
     attempt: Attempt, stages: int, microbatches: int, layers: int, t: float, budget: float
 ) -> None:
-    def step(chunks: int) -> Trace:
-        costs = Costs(forward=1 / chunks, message_bytes=t, bandwidth=1)
-        return simulate(schedule("interleaved", stages, microbatches, chunks), costs)
-
-    def objection(chunks: float) -> str:
-        if chunks < 1 or chunks % 1 or layers % (stages * chunks):
-            return f"v = {chunks:g} does not cut a device's {layers // stages} layers into equal chunks."
-        held = max(step(int(chunks)).peak_activations) / chunks
-        return f"v = {chunks:g} holds {held:.3g} micro-batches, over the budget." if held > budget else ""
-
     chosen = expect.number(attempt.call(stages, microbatches, layers, t, budget), "v")
-    if problem := objection(chosen):
-        raise Wrong(problem)
-    trace = step(int(chosen))
-    for rival in range(1, layers // stages + 1):
-        if not objection(rival) and step(rival).makespan < trace.makespan - 1e-9:
-            advice = (
-                "More chunks are faster and fit. Did you divide both a chunk's time and its memory by v? "
-                "A v that is over the budget does not rule out larger ones."
-                if rival > chosen
-                else "Fewer chunks are faster on this link. Does each transfer occupy the link for t?"
-            )
-            raise expect.fault(f"Your choice, v = {chosen:g}, takes {trace.makespan:.4g}. {advice}", trace)
+    if chosen < 1 or chosen % 1 or layers % (stages * chosen):
+        raise Wrong(f"v = {chosen:g} does not cut a device's {layers // stages} layers into equal chunks.")
+    trace = chunked_step(stages, microbatches, int(chosen), t)
+    held = max(trace.peak_activations) / chosen
+    if held > budget:
+        raise Wrong(f"v = {chosen:g} holds {held:.3g} micro-batches, over the budget.")
+    best = unbeaten(stages, microbatches, layers, t, budget)
+    if chosen not in best:
+        advice = (
+            "More chunks are faster and fit. Did you divide both a chunk's time and its memory by v? "
+            "A v that is over the budget does not rule out larger ones."
+            if min(best) > chosen
+            else "Fewer chunks are faster on this link. Does each transfer occupy the link for t?"
+        )
+        raise expect.fault(f"Your choice, v = {chosen:g}, takes {trace.makespan:.4g}. {advice}", trace)
+
+
+def draw_job(rng: Random) -> Case:
+    """A job, and a twin on another link and budget, for which none of the job's best v is best."""
+
+    def limits() -> Case:
+        return {"t": rng.randrange(1, 40, 2) / 32, "budget": rng.choice([4.1, 4.6, 4.9, 5.2, 6])}
+
+    while True:
+        model = {"stages": 4, "microbatches": rng.choice([8, 12, 16]), "layers": rng.choice([16, 24, 32, 48])}
+        job = model | limits()
+        twin = limits()
+        if unbeaten(**job).isdisjoint(unbeaten(**(job | twin))):
+            return job | {"twin": twin}
 
 
 def _cases(names: str, *rows: tuple) -> list[Case]:
     return [dict(zip(names.split(), row)) for row in rows]
 
 
+LEAN_CASES = _cases("stages chunks", (2, 2), (3, 2), (2, 3), (4, 3), (5, 4))
+
 EXERCISES = [
     Exercise(
         "deal_layers",
         3,
         check_placement,
-        cases=_cases("layers stages chunks", (4, 2, 2), (5, 2, 2), (6, 2, 2), (11, 3, 2), (30, 4, 3)),
+        cases=_cases(
+            "layers stages chunks",
+            (4, 2, 2),
+            (5, 2, 2),
+            (6, 2, 2),
+            (11, 3, 2),
+            (26, 4, 4),
+            (30, 4, 3),
+            (24, 6, 4),
+            (79, 5, 4),
+        ),
         draw=lambda rng: {
             "layers": rng.randint(24, 80),
             "stages": rng.randint(2, 6),
@@ -158,8 +194,8 @@ EXERCISES = [
         "lean_warmups",
         3,
         check_lean,
-        cases=_cases("stages chunks", (2, 2), (3, 2), (2, 3), (4, 3)),
-        draw=lambda rng: {"stages": rng.randint(2, 6), "chunks": rng.randint(2, 4)},
+        cases=LEAN_CASES,
+        draw=unseen(lambda rng: {"stages": rng.randint(2, 6), "chunks": rng.randint(2, 4)}, LEAN_CASES),
         hints=[
             "Start with the last rank. How many forwards come before the one that "
             "takes micro-batch 0 to the loss?",
@@ -172,7 +208,16 @@ EXERCISES = [
         5,
         check_ragged,
         cases=_cases(
-            "stages microbatches chunks", (2, 2, 2), (2, 3, 2), (3, 4, 3), (4, 9, 3), (3, 20, 2), (5, 14, 4)
+            "stages microbatches chunks",
+            (2, 2, 2),
+            (2, 3, 2),
+            (3, 4, 3),
+            (4, 9, 3),
+            (3, 20, 2),
+            (4, 13, 4),
+            (5, 14, 4),
+            (6, 11, 2),
+            (2, 29, 2),
         ),
         draw=lambda rng: {
             "stages": rng.randint(2, 6),
@@ -192,7 +237,7 @@ EXERCISES = [
         "ring_step",
         6,
         check_ring,
-        cases=_cases("stages microbatches chunks", (2, 2, 2), (2, 4, 3), (3, 6, 2)),
+        cases=_cases("stages microbatches chunks", (2, 2, 2), (2, 4, 3), (2, 5, 2), (3, 4, 3), (3, 6, 2)),
         draw=lambda rng: {
             "stages": rng.randint(2, 3),
             "microbatches": rng.randint(3, 7),
@@ -209,24 +254,21 @@ EXERCISES = [
     Exercise(
         "best_chunks",
         3,
-        check_best,
+        with_twin(check_best),
         cases=_cases(
             "stages microbatches layers t budget",
             (2, 4, 8, 0.0, 4),
             (2, 4, 8, 0.0, 2),
             (4, 8, 16, 3.0, 8),
+            (4, 8, 16, 0.125, 6),
             (4, 8, 24, 0.0, 4.6),
             (4, 8, 24, 0.3, 8),
             (4, 8, 48, 0.6, 8),
             (4, 8, 24, 0.6, 4.8),
+            (4, 16, 32, 0.125, 4.6),
+            (4, 12, 48, 0.03, 4.3),
         ),
-        draw=lambda rng: {
-            "stages": 4,
-            "microbatches": rng.choice([8, 12, 16]),
-            "layers": rng.choice([16, 24, 32, 48]),
-            "t": rng.randrange(20) / 16,
-            "budget": rng.choice([4.1, 4.6, 4.9, 5.2, 6]),
-        },
+        draw=draw_job,
         may_use=("schedule", "simulate"),
         hints=[
             "There are few candidates, so try them all: rule out those that do not fit, and time the rest.",

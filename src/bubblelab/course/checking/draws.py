@@ -1,0 +1,38 @@
+"""Hidden cases that a table of the visible ones cannot pass, even where few answers are possible."""
+
+from collections.abc import Callable, Sequence
+from random import Random
+
+from ..exercise import Case, Wrong
+from .attempt import Attempt
+
+Draw = Callable[[Random], Case]
+
+
+def unseen(draw: Draw, visible: Sequence[Case]) -> Draw:
+    """`draw`, tried again until its case is none of the visible ones."""
+
+    def again(rng: Random) -> Case:
+        case = draw(rng)
+        while case in visible:
+            case = draw(rng)
+        return case
+
+    return again
+
+
+def with_twin(check: Callable[..., None]) -> Callable[..., None]:
+    """`check`, for cases that may bring a `twin`: changes to the case that give it another right answer.
+
+    A constant is right for a few cases by luck, but never for a case and its twin.
+    """
+
+    def check_both(attempt: Attempt, twin: Case | None = None, **case: object) -> None:
+        check(attempt, **case)
+        if twin:
+            try:
+                check(attempt, **(case | twin))
+            except Wrong as wrong:
+                raise type(wrong)(f"With the twin's values: {wrong}", wrong.picture) from None
+
+    return check_both
