@@ -1,10 +1,12 @@
 """Answers to lab 5."""
 
 import sys
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
+from math import ceil
 
 import cloudpickle
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -15,14 +17,16 @@ S, BLOCKS, HEAD, M = bl.Lab(5).given("forecast_imbalance").values()
 STEP = M * (BLOCKS + HEAD) + (S - 1) * BLOCKS
 
 
-def recursive(work, speeds):
+def recursive(work, speeds, rounded=float):
     @cache
     def rest(start, device):
         left = len(speeds) - 1 - device
         if not left:
-            return sum(work[start:]) / speeds[device], [start, len(work)]
+            return rounded(sum(work[start:]) / speeds[device]), [start, len(work)]
         options = [(stop, *rest(stop, device + 1)) for stop in range(start + 1, len(work) - left + 1)]
-        return min((max(sum(work[start:n]) / speeds[device], t), [start, *cuts]) for n, t, cuts in options)
+        return min(
+            (max(rounded(sum(work[start:n]) / speeds[device]), t), [start, *cuts]) for n, t, cuts in options
+        )
 
     return rest(0, 0)[1]
 
@@ -41,6 +45,13 @@ def room(held, tables=1):
         return [len(range(ends[r], budget + 1, weights + held(S, M, r) * kept)) - 1 for r in range(S)]
 
     return answer
+
+
+def room_in_numpy(S, M, budget, weights, kept, table):
+    ranks = np.arange(S)
+    free = budget - table * (ranks == 0) - table * (ranks == S - 1)
+    display(free)  # noqa: F821
+    return np.floor(free / (weights + np.minimum(M, S - ranks) * kept))
 
 
 def work_of(n):
@@ -90,6 +101,8 @@ WRONG = {
     ],
     "cuts_for_speeds": [
         (lambda work, speeds: recursive(work, [1] * len(speeds)), "do not change with the speeds"),
+        (partial(recursive, rounded=round), "without rounding"),
+        (partial(recursive, rounded=ceil), "without rounding"),
         (by_shares, "Other cuts do better"),
         (lambda work, speeds: recursive(work, speeds)[1:-1], "both ends"),
     ],
@@ -109,9 +122,11 @@ WRONG = {
     ],
 }
 RIGHT = {
-    "forecast_imbalance": [lambda: [STEP, round(1 - M * (BLOCKS + HEAD / S) / STEP, 3), STEP - M + 1]],
-    "cuts_for_speeds": [recursive],
-    "room_for_blocks": [room(lambda S, M, r: min(M, S - r))],
-    "pack_documents": [by_moves],
+    "forecast_imbalance": [
+        lambda: np.array([STEP, round(1 - M * (BLOCKS + HEAD / S) / STEP, 3), STEP - M + 1])
+    ],
+    "cuts_for_speeds": [recursive, lambda work, speeds: np.array(recursive(work, speeds), dtype=float)],
+    "room_for_blocks": [room(lambda S, M, r: min(M, S - r)), room_in_numpy],
+    "pack_documents": [by_moves, lambda lengths, M: [np.array(each) for each in by_moves(lengths, M)]],
     "tie_and_measure": [swapping()],
 }

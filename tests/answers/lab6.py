@@ -79,6 +79,19 @@ def as_text(name):
     return make
 
 
+@derived
+def best_of_three(names):
+    """The greedy rule, ZB-H1 and ZB-H2, with nothing for a cap between the last two."""
+    greedy, row, timed = names["beat_1f1b"], names["lagging"], names["timed"]
+
+    def answer(S, M, times, cap):
+        fitting = [k for k in (1, 2) if k * (S - 1) < cap]
+        known = [[row(r, M, k * (S - 1 - r), k * r) for r in range(S)] for k in fitting]
+        return min([greedy(S, M, times, cap), *known], key=lambda rows: timed(rows, times).span_bubble)
+
+    return answer
+
+
 zb_h1 = pattern(lambda later, cap: later, lambda rank: rank)
 trimmed = pattern(lambda later, cap: min(later, cap - 1), lambda rank: max(rank - 1, 0))
 
@@ -113,6 +126,7 @@ WRONG = {
     "reach_frontier": [
         (zb_h1, "may hold 3, but holds 4"),
         (derived(lambda names: names["beat_1f1b"]), r"a score of 9\d"),
+        (best_of_three, "stages=5.*cap=7"),
     ],
 }
 RIGHT = {

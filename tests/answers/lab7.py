@@ -6,6 +6,7 @@ from copy import deepcopy
 from itertools import accumulate, count
 
 import cloudpickle
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.functional import mse_loss
@@ -22,6 +23,28 @@ def most_held(letters):
 def by_trial(letters, every):
     before = [letters[:i].count("B") for i, kind in enumerate(letters) if kind == "F"]
     return next(d for d in count() if all((m // every - d) * every <= done for m, done in enumerate(before)))
+
+
+def at_the_last_peak(letters, every):
+    before = [letters[:i].count("B") for i, kind in enumerate(letters) if kind == "F"]
+    _, m, done = max((m - done, m, done) for m, done in enumerate(before))
+    return m // every - done // every
+
+
+def on_a_copy(requires_grad):
+    def answer(module, x):
+        kept = deepcopy(module)
+        y = kept.forward(x.requires_grad_(requires_grad))
+
+        def backward(received):
+            y.backward(received)
+            for p, old in zip(module.parameters(), kept.parameters()):
+                p.grad = old.grad
+            return x.grad
+
+        return y, backward
+
+    return answer
 
 
 def recomputing(keep, hand_over=True, restore=False):
@@ -91,12 +114,14 @@ WRONG = {
     "least_delay": [
         (lambda letters, every: math.ceil((most_held(letters) - 1) / every), "longer than it need be"),
         (lambda letters, every: (most_held(letters) - 1) // every, "too short: forward"),
+        (at_the_last_peak, "too short: forward"),
     ],
     "stashed_forward": [
         (derived(lambda names: names["broken_forward"]), "share their memory"),
         (recomputing(lambda module: module), "at the newest weights"),
         (recomputing(deepcopy, hand_over=False), "no .grad"),
         (recomputing(deepcopy, restore=True), "undoes the updates"),
+        (on_a_copy(requires_grad=False), "x did not require a gradient"),
     ],
     "vertical_sync": [
         (by_hand(lambda rank, stages: stages - 1 - rank), "plain stashing"),
@@ -111,8 +136,8 @@ WRONG = {
 
 RIGHT = {
     "forecast_pipedream": [one_number_changed("forecast_pipedream", 2, lambda run, gain: round(gain, 3))],
-    "least_delay": [by_trial],
-    "stashed_forward": [recomputing(deepcopy)],
+    "least_delay": [by_trial, lambda letters, every: np.float64(by_trial(letters, every))],
+    "stashed_forward": [recomputing(deepcopy), on_a_copy(requires_grad=True)],
     "vertical_sync": [by_hand(lambda rank, stages: stages - 1)],
     "stable_rate": [lambda delay: 2 * math.sin(math.pi / (4 * delay + 2))],
 }

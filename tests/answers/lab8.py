@@ -4,6 +4,7 @@ import math
 import sys
 
 import cloudpickle
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.functional import cross_entropy
@@ -29,6 +30,11 @@ def by_slicing(sizes, axis, rank):
     mesh = torch.arange(math.prod(sizes.values())).reshape(*sizes.values())
     lines = mesh.movedim(list(sizes).index(axis), -1).reshape(-1, sizes[axis]).tolist()
     return next(line for line in lines if rank in line)
+
+
+def by_size(sizes, axis, rank):
+    """Finds the axis by its size, which another axis may share."""
+    return by_slicing(sizes, next(name for name in sizes if sizes[name] == sizes[axis]), rank)
 
 
 def reduced(x, op=dist.ReduceOp.SUM):
@@ -60,10 +66,10 @@ def gathering(logits, targets, first):
     return loss.item(), torch.autograd.grad(loss, whole)[0][:, words]
 
 
-def update_with(norm):
+def update_with(norm, replicas=None):
     def answer(weights, grad, momentum, limit):
         rank, ranks = dist.get_rank(), dist.get_world_size()
-        whole, change = reduced(grad) / ranks, torch.zeros(ranks, len(momentum))
+        whole, change = reduced(grad) / (replicas or ranks), torch.zeros(ranks, len(momentum))
         piece = whole.chunk(ranks)[rank]
         change[rank] = momentum.mul_(0.9).add_(piece * min(1, limit / norm(whole, piece)))
         return weights - reduced(change).flatten() / 2, momentum
@@ -93,10 +99,16 @@ WRONG = {
     "mesh_line": [
         (lambda sizes, axis, rank: by_slicing(dict(reversed(sizes.items())), axis, rank), "the last axis"),
         (lambda sizes, axis, rank: list(range(sizes[axis])), "on its own line"),
+        (by_size, "only the pipeline coordinate"),
     ],
     "split_cross_entropy": [
         (loss_with(shift=torch.zeros_like), "overflowed"),
         (loss_with(shift=lambda own: own), "involve all the ranks"),
+        (loss_with(shift=lambda own: reduced(own) / dist.get_world_size()), "by its maximum"),
+        (
+            loss_with(shift=lambda own: reduced(own.max(), dist.ReduceOp.MAX).expand(len(own))),
+            "by its maximum",
+        ),
         (loss_with(mean=False), "divided by the rows"),
         (gathering, "the budget is 12"),
     ],
@@ -104,6 +116,7 @@ WRONG = {
         (derived(lambda names: names["broken_update"]), "sum of the replicas"),
         (update_with(lambda whole, piece: piece.norm()), "its own norm"),
         (update_with(lambda whole, piece: reduced(piece.norm())), "their squares do"),
+        (update_with(lambda whole, piece: whole.norm(), replicas=2), "ranks=3"),
     ],
     "least_network": [
         (network_with(replan=False), "another layout"),
@@ -112,8 +125,11 @@ WRONG = {
 }
 RIGHT = {
     "forecast_traffic": [traffic_times(0, lambda job: 1.002)],
-    "mesh_line": [by_slicing],
+    "mesh_line": [by_slicing, lambda *args: np.array(by_slicing(*args), dtype=float)],
     "split_cross_entropy": [loss_with()],
-    "zero1_update": [update_with(lambda whole, piece: whole.norm())],
+    "zero1_update": [
+        update_with(lambda whole, piece: whole.norm()),
+        update_with(lambda whole, piece: whole.norm() + 1e-6),
+    ],
     "least_network": [network_with()],
 }

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import accumulate, combinations
 
 import cloudpickle
+import numpy as np
 from torch.distributed.pipelining import PipelineStage
 from torch.nn.functional import cross_entropy, mse_loss
 
@@ -28,11 +29,13 @@ def running(schedule, cuts, weights, kept, frees="BW"):
     return tuple(peak(rank, row) for rank, row in enumerate(schedule.rows))
 
 
-def fastest_first(work, stages, microbatches, transfer, fits):
+def fastest_first(work, stages, microbatches, transfer, fits, queued=True):
+    link = {"bandwidth": 1, "message_bytes": transfer} if queued else {"comm": transfer}
+
     def time(design):
         schedule, cuts = design
         forward = [sum(work[a:b]) for a, b in zip(cuts, cuts[1:])]
-        return bl.simulate(schedule, bl.Costs(forward, bandwidth=1, message_bytes=transfer)).makespan
+        return bl.simulate(schedule, bl.Costs(forward, **link)).makespan
 
     names = ["interleaved", "zb_h1", "1f1b", "gpipe"]
     schedules = {bl.schedule(name, stages, microbatches, 1 + (name == "interleaved")): name for name in names}
@@ -40,6 +43,11 @@ def fastest_first(work, stages, microbatches, transfer, fits):
     designs = [(s, (0, *cuts, len(work))) for s in schedules for cuts in inner(s.virtual_stages - 1)]
     schedule, cuts = next(design for design in sorted(designs, key=time) if fits(*design))
     return [schedules[schedule], cuts]
+
+
+def in_numpy(*args):
+    name, cuts = fastest_first(*args)
+    return name, np.array(cuts, dtype=float)
 
 
 def by_tokens(all_targets, microbatches, skip_empty=True):
@@ -50,6 +58,16 @@ def by_tokens(all_targets, microbatches, skip_empty=True):
         return microbatches * share * cross_entropy(logits.transpose(1, 2), targets)
 
     return loss_fn
+
+
+def skipping(all_targets, microbatches):
+    loss_fn = by_tokens(all_targets, microbatches)
+    return lambda logits, targets: loss_fn(logits, targets) if (targets >= 0).any() else 0.0
+
+
+def as_a_number(all_targets, microbatches):
+    loss_fn = by_tokens(all_targets, microbatches)
+    return lambda logits, targets: loss_fn(logits, targets).item()
 
 
 def stepping(before_each):
@@ -78,6 +96,8 @@ WRONG = {
     "choose_design": [
         (ignores_the_cap, "does not fit"),
         (lambda work, s, m, transfer, fits: fastest_first(work, s, m, 0, fits), "count the link"),
+        (partial(fastest_first, queued=False), "if messages never queued"),
+        (lambda work, s, m, transfer, fits: fastest_first(work, 3, 6, transfer, fits), "stages=2"),
         (lambda *args: ("interleaved", [0, 3, 6, 8]), "needs 7 boundaries"),
     ],
     "forecast_link": [
@@ -89,6 +109,8 @@ WRONG = {
         (lambda targets, count: bl.gpt_loss, "mean of means"),
         (lambda targets, count: by_tokens(targets, 1), "divided by M twice"),
         (partial(by_tokens, skip_empty=False), "all padding"),
+        (skipping, "cannot be skipped"),
+        (as_a_number, "has no graph"),
     ],
     "accumulate_on_pytorch": [
         (stepping(lambda grad, count: None), "what earlier steps left"),
@@ -98,8 +120,8 @@ WRONG = {
 
 
 RIGHT = {
-    "design_memory": [running],
-    "choose_design": [fastest_first],
+    "design_memory": [running, lambda *args: np.array(running(*args))],
+    "choose_design": [fastest_first, in_numpy],
     "forecast_link": [lambda: [T, FAST, UNQUEUED + (M - 1) * (4 * T - FORWARD)]],
     "loss_for_padding": [by_tokens],
     "accumulate_on_pytorch": [stepping(lambda grad, count: grad.mul_(count))],

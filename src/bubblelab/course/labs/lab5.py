@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from fractions import Fraction
 from itertools import combinations, pairwise
-from numbers import Integral
 from random import Random
 
 import torch
@@ -12,7 +11,7 @@ from ...analysis.costs import Costs
 from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
 from ...schedules.catalog import schedule
-from ..checking import expect, toy
+from ..checking import expect, orders, toy
 from ..checking.attempt import Attempt
 from ..exercise import Answer, Case, Exercise, Wrong
 
@@ -21,13 +20,6 @@ DEEP = 20  # layers; from here on there are too many cuts to try
 
 def _step(order: str, loads: Sequence[float | Fraction], microbatches: int) -> Trace:
     return simulate(schedule(order, len(loads), microbatches), Costs([float(load) / 3 for load in loads]))
-
-
-def _whole_numbers(values: object, count: int, what: str) -> list[int]:
-    listed = list(values) if isinstance(values, list | tuple) else []
-    if len(listed) != count or not all(isinstance(value, Integral) for value in listed):
-        raise Wrong(f"Expected a list of {count} whole numbers, {what}; got {values!r:.60}.")
-    return listed
 
 
 def check_forecast(attempt: Attempt, stages: int, blocks: int, head: int, microbatches: int) -> None:
@@ -54,7 +46,7 @@ def check_speeds(attempt: Attempt, work: list[int], speeds: list[int]) -> None:
     def loads(cuts: list[int]) -> list[Fraction]:
         return [Fraction(sum(work[start:stop]), rate) for (start, stop), rate in zip(pairwise(cuts), speeds)]
 
-    cuts = _whole_numbers(attempt.call(work, speeds), len(speeds) + 1, "the boundaries with both ends")
+    cuts = orders.counts(attempt.call(work, speeds), len(speeds) + 1, "boundaries (with both ends)")
     expect.rising_cuts(cuts, len(work), "device")
     bottleneck = max(loads(cuts))
     if bottleneck == Fraction(sum(work), sum(speeds)):
@@ -65,11 +57,13 @@ def check_speeds(attempt: Attempt, work: list[int], speeds: list[int]) -> None:
         if all(max(loads(rival)) >= bottleneck for rival in rivals):
             return
         others = [1] * (len(speeds) - 1)
-        blind = attempt.call(work, [99, *others]) == attempt.call(work, [*others, 99])
+        fast_first = expect.plain(attempt.call(work, [99, *others]))
+        fast_last = expect.plain(attempt.call(work, [*others, 99]))
         advice = (
             "Your cuts do not change with the speeds. A device's load is its work divided by its speed."
-            if blind
-            else "Other cuts do better. A device may have to take less than its share, or more."
+            if fast_first == fast_last
+            else "Other cuts do better. A device may have to take less than its share, or more. "
+            "Compare the loads without rounding."
         )
     message = f"The cuts {cuts} have a bottleneck of {float(bottleneck):.4g}.\n{advice}"
     raise expect.fault(message, _step("1f1b", loads(cuts), 2 * len(speeds)))
@@ -90,7 +84,7 @@ def check_room(
 ) -> None:
     answer = attempt.call(stages, microbatches, budget, weights, kept, table)
     held = simulate(schedule("1f1b", stages, microbatches)).peak_activations
-    for rank, blocks in enumerate(_whole_numbers(answer, stages, "one for each rank")):
+    for rank, blocks in enumerate(orders.counts(answer, stages, "counts of blocks (one for each rank)")):
         tables = [0, stages - 1].count(rank)  # the embedding's, and the head's
         block = weights + held[rank] * kept
         need = tables * table + blocks * block
@@ -122,7 +116,7 @@ def _giver(groups: list[list[int]]) -> int | None:
 
 
 def check_packing(attempt: Attempt, lengths: list[int], microbatches: int) -> None:
-    packed = attempt.call(lengths, microbatches)
+    packed = expect.plain(attempt.call(lengths, microbatches))
     nested = isinstance(packed, list | tuple) and all(isinstance(each, list | tuple) for each in packed)
     if not nested or len(packed) != microbatches:
         raise Wrong(f"Expected {microbatches} lists of lengths; got {packed!r:.60}.")
@@ -210,6 +204,9 @@ EXERCISES = [
             {"work": [1, 1, 1], "speeds": [9, 1, 1]},
             {"work": [1, 1, 8, 1, 1], "speeds": [2, 1, 4]},
             {"work": [1, 1, 9, 9, 1], "speeds": [4, 1, 4]},
+            {"work": [1, 8, 9, 10, 9, 4, 8], "speeds": [4, 1, 1]},  # the most even loads are not the best
+            {"work": [1, 2, 11, 4, 5, 7], "speeds": [1, 3, 4, 2]},  # loads that rounding would make equal
+            {"work": [4, 9, 5, 10, 9, 10], "speeds": [4, 3, 4, 3, 3]},  # and rounding up
             {"work": [2, 7, 1, 8, 2, 8, 1, 8, 3], "speeds": [3, 1, 2, 3]},
             _deep_model([2, 1, 3, 1, 2, 2, 1, 3, 1, 2]),
         ],
@@ -229,7 +226,13 @@ EXERCISES = [
         check_room,
         cases=[
             dict(zip(ROOM, row))
-            for row in [(2, 4, 24, 1, 1, 0), (3, 8, 40, 2, 1, 10), (4, 2, 80, 3, 2, 12), (1, 4, 40, 2, 1, 9)]
+            for row in [
+                (2, 4, 24, 1, 1, 0),
+                (3, 8, 40, 2, 1, 10),
+                (4, 2, 80, 3, 2, 12),
+                (1, 4, 40, 2, 1, 9),
+                (3, 1, 64, 3, 2, 14),
+            ]
         ],
         draw=lambda rng: dict(
             zip(ROOM, (rng.randint(2, 8), rng.randint(1, 9), rng.randint(60, 200), 3, 2, 14))
@@ -263,7 +266,7 @@ EXERCISES = [
         5,
         check_tied,
         cases=[{"stages": 2, "rows": 2}, {"stages": 3, "rows": 4}],
-        draw=lambda rng: {"stages": rng.randint(2, 3), "rows": rng.randint(2, 9)},
+        draw=lambda rng: {"stages": rng.randint(2, 3), "rows": rng.randint(5, 12)},
         hints=[
             "There are two rounds of messages: one between the ends, and then one among all the ranks.",
             "The ends can swap their shares as in lesson 0, or all-reduce in a group of their own.",

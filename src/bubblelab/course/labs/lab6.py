@@ -218,14 +218,25 @@ def _challenge(stages: int, cap: int, times: tuple[int, int, int]) -> Case:
     return {"stages": stages, "microbatches": 3 * stages, "times": times, "cap": cap}
 
 
+TIGHT = [_challenge(6, 5, LONG_W[0]), _challenge(7, 6, LONG_W[1]), _challenge(8, 7, LONG_W[2])]
+ROOMY = [
+    _challenge(4, 4, TIMES[0]),
+    _challenge(4, 7, TIMES[2]),
+    _challenge(5, 7, TIMES[3]),  # too little room for ZB-H2, and too much for ZB-H1 to be good enough
+    _challenge(6, 8, TIMES[1]),
+]
+
+
 def _draw_tight_cap(rng: Random) -> Case:
-    stages = rng.randint(7, 9)
-    return _challenge(stages, cap=stages - 1, times=rng.choice(LONG_W))
+    every = [_challenge(stages, stages - 1, times) for stages in (7, 8, 9) for times in LONG_W]
+    return rng.choice([case for case in every if case not in TIGHT])
 
 
 def _draw_roomy_cap(rng: Random) -> Case:
-    stages = rng.randint(4, 5)
-    return _challenge(stages, cap=stages + rng.randint(0, 4), times=rng.choice(TIMES))
+    every = [
+        _challenge(stages, stages + more, times) for stages in (4, 5) for more in range(5) for times in TIMES
+    ]
+    return rng.choice([case for case in every if case not in ROOMY])
 
 
 EXERCISES = [
@@ -245,7 +256,7 @@ EXERCISES = [
         4,
         check_gated,
         cases=[{"rows": 2, "width": 3, "hidden": 5}, {"rows": 7, "width": 4, "hidden": 4}],
-        draw=lambda rng: {name: rng.randint(2, 9) for name in ("rows", "width", "hidden")},
+        draw=lambda rng: {name: rng.randint(5, 12) for name in ("rows", "width", "hidden")},
         hints=[
             "For z = u @ m with gradient g, the gradient of u is g @ m.T and that of m is u.T @ g.",
             "Work down from y: the gradient of p * q, then those of p and of q, then that of x.",
@@ -260,10 +271,11 @@ EXERCISES = [
             {"stages": 2, "microbatches": 2, "lag": 0},
             {"stages": 2, "microbatches": 3, "lag": 1},
             {"stages": 3, "microbatches": 5, "lag": 3},
+            {"stages": 2, "microbatches": 8, "lag": 8},  # every W comes after the last I
         ],
         draw=lambda rng: {
             "stages": rng.randint(2, 3),
-            "microbatches": rng.randint(3, 7),
+            "microbatches": rng.choice([4, 6, 7]),
             "lag": rng.randint(1, 4),
         },
         hints=[
@@ -276,7 +288,7 @@ EXERCISES = [
         "beat_1f1b",
         4,
         check_beats,
-        cases=[_challenge(6, 5, LONG_W[0]), _challenge(7, 6, LONG_W[1]), _challenge(8, 7, LONG_W[2])],
+        cases=TIGHT,
         draw=_draw_tight_cap,
         may_use=["simulate"],
         hints=[
@@ -291,7 +303,7 @@ EXERCISES = [
         "reach_frontier",
         4,
         check_frontier,
-        cases=[SHOWN, _challenge(4, 4, TIMES[0]), _challenge(4, 7, TIMES[2]), _challenge(6, 8, TIMES[1])],
+        cases=[SHOWN, *ROOMY],
         draw=_draw_roomy_cap,
         may_use=["simulate"],
         hints=[

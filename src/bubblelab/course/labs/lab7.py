@@ -80,8 +80,7 @@ def check_delay(attempt: Attempt, letters: str, every: int) -> None:
         )
 
 
-def draw_row(rng: Random) -> Case:
-    count = rng.randint(8, 16)
+def draw_row(rng: Random, count: int) -> str:
     letters = ""
     while letters.count("B") < count:
         forwards = letters.count("F")
@@ -91,7 +90,12 @@ def draw_row(rng: Random) -> Case:
         if forwards > letters.count("B"):
             choices += ["B"]
         letters += rng.choice(choices)
-    return {"letters": letters, "every": rng.randint(1, 4)}
+    return letters
+
+
+def draw_delay(rng: Random) -> Case:
+    """Rows of very different lengths, so that their delays differ and no one number is a good guess."""
+    return {"letters": draw_row(rng, rng.randint(30, 120)), "every": rng.randint(1, 4)}
 
 
 def check_stash(attempt: Attempt, layers: int, letters: str) -> None:
@@ -143,7 +147,11 @@ def judge_backward(
     expected = toy.gradient_of(old, then)
     mistaken = toy.gradient_of(new, now)
     expect.same(grads, expected, "The parameters' gradient", {late: mistaken}, advice)
-    advice = advice if isinstance(found, Tensor) else "`backward` must return the gradient of x."
+    if found is None:
+        advice = (
+            "`backward` must return the gradient of x. If it returns x.grad, then x did not require "
+            "a gradient when the forward ran."
+        )
     expected, mistaken = (torch.autograd.grad(loss, x)[0] for loss in (old, new))
     expect.same(found, expected, "The input's gradient", {late: mistaken}, advice)
 
@@ -240,9 +248,11 @@ EXERCISES = [
                 ("FFF" + "FB" * 6 + "BBB", 3),
                 ("FFF" + "FB" * 6 + "BBB", 2),
                 ("FBFBFFFFBBBBFB", 1),
+                ("FFFBFFFFFFBFBBBBBBBB", 2),  # as many are held at two moments, and the first needs more
+                ("F" * 12 + "B" * 12, 1),
             ]
         ],
-        draw=draw_row,
+        draw=draw_delay,
         hints=[
             "Walk along the row, and keep count of the forwards and the backwards so far.",
             "At a forward, one count gives the step that it belongs to, and the other the newest version.",
@@ -253,8 +263,11 @@ EXERCISES = [
         "stashed_forward",
         4,
         check_stash,
-        cases=[{"layers": n, "letters": row} for n, row in [(1, "FB"), (1, "FFBB"), (3, "FFFBFBFBBB")]],
-        draw=lambda rng: {"layers": rng.randint(1, 4), "letters": draw_row(rng)["letters"]},
+        cases=[
+            {"layers": n, "letters": row}
+            for n, row in [(1, "FB"), (1, "FFBB"), (3, "FFFBFBFBBB"), (2, "FBFFBBFFFFFBBFBBBB")]
+        ],
+        draw=lambda rng: {"layers": rng.randint(1, 4), "letters": draw_row(rng, rng.randint(8, 16))},
         hints=[
             "Compare `p.data_ptr()` with `p.data.data_ptr()`. What has the broken version put aside?",
             "The optimizer writes into the module's own tensors, so the forward must run on others.",
@@ -266,7 +279,7 @@ EXERCISES = [
         6,
         check_vertical,
         cases=[{"stages": stages, "count": count} for stages, count in [(2, 4), (3, 2), (3, 7)]],
-        draw=lambda rng: {"stages": rng.randint(2, 3), "count": rng.randint(4, 9)},
+        draw=lambda rng: {"stages": rng.randint(2, 3), "count": rng.choice([3, 5, 6, 8, 9])},
         hints=[
             "The messages are the lesson's. Only the choice of weights for a forward is new.",
             "A later rank needs a version that no micro-batch under way is holding. Keep them by number.",
@@ -279,7 +292,7 @@ EXERCISES = [
         3,
         check_rate,
         cases=[{"delay": delay} for delay in (0, 1, 2, 3, 7, 15)],
-        draw=lambda rng: {"delay": rng.randint(4, 15)},
+        draw=lambda rng: {"delay": rng.choice([4, 5, 6, *range(8, 15)])},
         hints=[
             "First write a test of whether one given rate settles. Then bisect between 0 and 2.",
             "For the test, run the rule for some thousands of updates, or try w(t) = z**t as in the lesson.",

@@ -23,6 +23,7 @@ from ..exercise import Answer, Case, Exercise, Wrong
 NUMBERS_A_ROW = 4  # that a rank may give to all-reduces, in the loss
 RATE = 0.5
 DECAY = 0.9
+CLIP_EPSILON = 1e-6  # what PyTorch's clip_grad_norm_ adds to the norm; an answer may do the same
 FASTEST = 100  # GB/s
 TOGETHER = "Every rank must call the same collectives, in the same order."
 
@@ -75,9 +76,9 @@ def check_line(attempt: Attempt, sizes: dict[str, int], axis: str) -> None:
     dim = list(sizes).index(axis)
     everyone = range(prod(shape))
     lines = attempt.run(lambda answer: [answer(dict(sizes), axis, rank) for rank in everyone])
-    for rank, line in enumerate(lines):
+    for rank, line in enumerate(map(expect.plain, lines)):
         said = f"For rank {rank} it returned {line!r:.60}"
-        if not isinstance(line, list | tuple | range) or len(line) != sizes[axis]:
+        if not isinstance(line, list | tuple) or len(line) != sizes[axis]:
             raise Wrong(f"{said}; expected a list of {sizes[axis]} ranks, the rank itself among them.")
         if rank not in line or any(member not in everyone for member in line):
             raise Wrong(f"{said}. A rank lies on its own line, and a line stays inside the mesh.")
@@ -160,18 +161,19 @@ def check_update(attempt: Attempt, ranks: int, shard: int, limit: float) -> None
     def script(answer: Answer, rank: int, ranks: int) -> object:
         return answer(start.clone(), grads[rank].clone(), momentum.chunk(ranks)[rank].clone(), limit)
 
-    def stepped(grad: Tensor, shards: int = 1) -> tuple[Tensor, Tensor]:
+    def stepped(grad: Tensor, shards: int = 1, epsilon: float = 0) -> tuple[Tensor, Tensor]:
         """PyTorch's own step, with the gradient clipped in this many shards."""
         weights = [part.clone().requires_grad_() for part in start.chunk(shards)]
         optimizer = torch.optim.SGD(weights, lr=RATE, momentum=DECAY)
         for part, its_grad, its_momentum in zip(weights, grad.chunk(shards), momentum.chunk(shards)):
-            part.grad = its_grad / max(1, its_grad.norm().item() / limit)
+            part.grad = its_grad / max(1, (its_grad.norm().item() + epsilon) / limit)
             optimizer.state[part]["momentum_buffer"] = its_momentum.clone()
         optimizer.step()
         momenta = [optimizer.state[part]["momentum_buffer"] for part in weights]
         return torch.cat(weights).detach(), torch.cat(momenta)
 
     weights, kept = stepped(grads.mean(0))
+    padded_weights, padded_kept = stepped(grads.mean(0), epsilon=CLIP_EPSILON)
     mistakes = {
         "That is a step with the sum of the replicas' gradients.": stepped(grads.sum(0))[0],
         "Each shard was clipped by its own norm, which turns the gradient.": stepped(grads.mean(0), ranks)[0],
@@ -179,6 +181,10 @@ def check_update(attempt: Attempt, ranks: int, shard: int, limit: float) -> None
     for rank, result in enumerate(attempt.launch(script, ranks, TOGETHER)):
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise Wrong(f"Expected the weights and the momentum; got {result!r:.60}.")
+        if expect.close(result[0], padded_weights) and expect.close(
+            result[1], padded_kept.chunk(ranks)[rank]
+        ):
+            continue
         advice = "Average, then clip by the norm of the whole. Norms do not add up, but their squares do."
         expect.same(result[0], weights, f"Rank {rank}'s weights", mistakes, advice)
         advice = "Return this rank's shard of the new momentum."
@@ -223,7 +229,11 @@ EXERCISES = [
         check_line,
         cases=[
             {"sizes": sizes, "axis": axis}
-            for sizes in [{"data": 2, "tensor": 3}, {"pipeline": 3, "data": 2, "tensor": 4}]
+            for sizes in [
+                {"data": 2, "tensor": 3},
+                {"pipeline": 3, "data": 2, "tensor": 4},
+                {"tensor": 2, "context": 3, "data": 1, "pipeline": 2},
+            ]
             for axis in reversed(sizes)
         ],
         draw=draw_mesh,
@@ -241,6 +251,7 @@ EXERCISES = [
             {"columns": [6, 6], "rows": 3, "scale": 1},
             {"columns": [9, 4, 7], "rows": 5, "scale": 2},
             {"columns": [5, 8], "rows": 4, "scale": 1000},
+            {"columns": [4, 12, 4], "rows": 20, "scale": 1000},  # maxima far apart, by rank and by row
         ],
         draw=lambda rng: {
             "columns": [rng.randint(4, 12) for _ in range(rng.randint(2, 3))],
@@ -260,7 +271,7 @@ EXERCISES = [
         check_update,
         cases=[
             {"ranks": ranks, "shard": shard, "limit": limit}
-            for ranks, shard, limit in [(2, 2, 100.0), (2, 3, 0.2), (3, 4, 0.5)]
+            for ranks, shard, limit in [(2, 2, 100.0), (2, 3, 0.2), (3, 4, 0.5), (3, 1, 100.0)]
         ],
         draw=lambda rng: {
             "ranks": rng.randint(2, 3),
@@ -279,12 +290,17 @@ EXERCISES = [
         check_network,
         cases=[
             {"model": model, "gpus": gpus, "slack": slack}
-            for model, gpus, slack in [("llama3-8b", 16, 0.05), ("llama3-70b", 64, 0.25)]
+            for model, gpus, slack in [
+                ("llama3-8b", 16, 0.05),
+                ("llama3-70b", 64, 0.25),
+                ("llama3-70b", 32, 0.3),  # a lower speed than any that is drawn
+                ("llama3-70b", 64, 0.05),  # and a higher
+            ]
         ],
         draw=lambda rng: {
             "model": rng.choice(["llama3-8b", "mistral-7b", "llama3-70b"]),
             "gpus": rng.choice([32, 64]),
-            "slack": rng.randint(5, 30) / 100,
+            "slack": rng.randint(6, 24) / 100,
         },
         may_use=["plan", "Cluster"],
         hints=[

@@ -2,7 +2,6 @@
 
 from functools import partial
 from itertools import pairwise
-from numbers import Integral
 from random import Random
 
 import torch
@@ -27,6 +26,8 @@ PROJECT = {
     "stages": 3,
     "microbatches": 6,
 }
+SMALL = {"work": [2, 1, 3, 1, 2, 4], "weights": [5, 2, 2, 2, 2, 5], "kept": [1, 3, 3, 3, 3, 2]}
+RIVALS = 30  # designs picked at random, which set a drawn case's deadline
 
 
 def _totals(values: list[int], cuts: list[int]) -> list[int]:
@@ -85,7 +86,7 @@ def _design(answer: object, layers: int, stages: int, microbatches: int) -> tupl
         raise Wrong(f"Expected (name, cuts), with a name from {', '.join(MENU)}; got {answer!r:.60}.")
     name, cuts = answer
     count = stages * MENU[name]
-    listed = isinstance(cuts, list | tuple) and all(isinstance(cut, Integral) for cut in cuts)
+    listed = isinstance(cuts, list | tuple) and all(isinstance(cut, int) for cut in cuts)
     if not listed or len(cuts) != count + 1:
         raise Wrong(
             f"{name} has {count} virtual stages, so it needs {count + 1} boundaries; got {cuts!r:.60}."
@@ -106,33 +107,47 @@ def check_design(
     microbatches: int,
 ) -> None:
     answer = attempt.call(work, stages, microbatches, transfer, partial(_fits, weights, kept, cap))
+    answer = expect.plain(answer)
     made, cuts = _design(answer, len(work), stages, microbatches)
     trace = _timeline(made, cuts, work, transfer)
     peaks = _memory(made, cuts, weights, kept)
     if max(peaks) > cap:
         raise expect.fault(f"{answer} does not fit: its ranks need {peaks}, and the cap is {cap}.", trace)
     if trace.makespan > deadline + 1e-9:
-        raise expect.fault(
-            f"{answer} fits, but takes {trace.makespan:g}, and another design takes {deadline:g}.\n"
-            "Did you count the link? And the most even cut is not always the fastest one that fits.",
-            trace,
-        )
+        unqueued = simulate(made, Costs(_totals(work, cuts), comm=transfer))
+        if unqueued.makespan <= deadline:
+            advice = (
+                "It would be fast enough if messages never queued, as with `comm=`. A link carries one at "
+                "a time: give Costs `message_bytes` and `bandwidth`, as the first try does."
+            )
+        elif _timeline(made, cuts, work, 0).makespan <= deadline:
+            advice = "Did you count the link? And the most even cut is not always the fastest one that fits."
+        else:
+            advice = "Try every schedule with every cut: the most even is not always the fastest that fits."
+        problem = f"{answer} fits, but takes {trace.makespan:g}, and another design takes {deadline:g}."
+        raise expect.fault(f"{problem}\n{advice}", trace)
+
+
+def _draw_design(rng: Random, layers: int, stages: int, microbatches: int) -> tuple[Schedule, list[int]]:
+    name = rng.choice(list(MENU))
+    made = schedule(name, stages, microbatches, MENU[name])
+    return made, [0, *sorted(rng.sample(range(1, layers), made.virtual_stages - 1)), layers]
 
 
 def _draw_project(rng: Random) -> Case:
-    """The cap and the deadline are those of a design picked at random, so some design meets both."""
+    """The cap is one random design's, and the deadline that of the fastest rival within it."""
     layers = rng.randint(6, 8)
     stages = rng.randint(2, 3)
     microbatches = 6
     work, weights, kept = (rng.choices(range(1, 10), k=layers) for _ in range(3))
-    name = rng.choice(list(MENU))
     transfer = rng.randint(0, 12)
-    made = schedule(name, stages, microbatches, MENU[name])
-    cuts = [0, *sorted(rng.sample(range(1, layers), made.virtual_stages - 1)), layers]
+    rivals = [_draw_design(rng, layers, stages, microbatches) for _ in range(RIVALS)]
+    cap = max(_memory(*rivals[0], weights, kept))
+    fitting = [rival for rival in rivals if _fits(weights, kept, cap, *rival)]
     return dict(zip(PROJECT, (work, weights, kept, stages, microbatches))) | {
-        "cap": max(_memory(made, cuts, weights, kept)),
+        "cap": cap,
         "transfer": transfer,
-        "deadline": _timeline(made, cuts, work, transfer).makespan,
+        "deadline": min(_timeline(*rival, work, transfer).makespan for rival in fitting),
     }
 
 
@@ -183,14 +198,29 @@ def check_padding(attempt: Attempt, real: list[int]) -> None:
 
     def as_pytorch_does(loss_fn: Answer) -> tuple[Tensor, Tensor | None]:
         leaf = logits.clone().requires_grad_()
-        loss = torch.stack([loss_fn(*pair) for pair in zip(leaf.chunk(count), targets.chunk(count))]).mean()
+        losses = [loss_fn(*pair) for pair in zip(leaf.chunk(count), targets.chunk(count))]
+        for m, each in enumerate(losses):
+            if not (isinstance(each, Tensor) and (each.requires_grad or not real[m])):
+                advice = (
+                    "A number, or `.item()`, has no graph."
+                    if real[m]
+                    else "It is all padding, but cannot be skipped: the stage before waits for its gradient."
+                )
+                raise Wrong(f"Micro-batch {m}'s loss is {each!r:.60}, which has no backward.\n{advice}")
+        loss = torch.stack(losses).mean()
         loss.backward()
         return loss.detach(), leaf.grad
 
     def mean(scores: Tensor, wanted: Tensor) -> Tensor:
         return cross_entropy(scores.flatten(0, 1), wanted.flatten())
 
-    loss, grad = attempt.run(lambda answer: as_pytorch_does(answer(targets.clone(), count)))
+    def script(answer: Answer) -> tuple[Tensor, Tensor | None]:
+        loss_fn = answer(targets.clone(), count)
+        if not callable(loss_fn):
+            raise Wrong(f"Expected a function of the logits and the targets; got {loss_fn!r:.60}.")
+        return as_pytorch_does(loss_fn)
+
+    loss, grad = attempt.run(script)
     if loss.isnan():
         raise Wrong("The loss is NaN. A micro-batch that is all padding has no mean, but it has a sum.")
     leaf = logits.clone().requires_grad_()
@@ -244,6 +274,8 @@ EXERCISES = [
         check_memory,
         cases=[
             {"name": "1f1b", "stages": 2, "microbatches": 3, "cuts": [0, 1, 3]},
+            {"name": "gpipe", "stages": 2, "microbatches": 3, "cuts": [0, 2, 3]},
+            {"name": "1f1b", "stages": 4, "microbatches": 2, "cuts": [0, 1, 2, 3, 4]},
             {"name": "zb_h1", "stages": 3, "microbatches": 4, "cuts": [0, 2, 3, 5]},
             {"name": "interleaved", "stages": 2, "microbatches": 4, "cuts": [0, 1, 4, 5, 7]},
             {"name": "zb_v", "stages": 3, "microbatches": 6, "cuts": [0, 1, 3, 4, 7, 8, 10]},
@@ -260,8 +292,14 @@ EXERCISES = [
         5,
         check_design,
         cases=[
-            PROJECT | {"cap": cap, "transfer": transfer, "deadline": deadline}
-            for cap, transfer, deadline in [(80, 0, 250), (60, 2, 261), (55, 2, 357), (55, 6, 381)]
+            PROJECT | {"cap": 80, "transfer": 0, "deadline": 250},
+            PROJECT | {"cap": 60, "transfer": 2, "deadline": 261},
+            PROJECT | {"cap": 55, "transfer": 2, "deadline": 357},
+            PROJECT | {"cap": 55, "transfer": 6, "deadline": 381},
+            # Links so slow that messages queue, which changes the winner.
+            SMALL | {"stages": 2, "microbatches": 4, "cap": 41, "transfer": 12, "deadline": 133},
+            SMALL | {"stages": 3, "microbatches": 5, "cap": 34, "transfer": 12, "deadline": 172},
+            PROJECT | {"cap": 90, "transfer": 20, "deadline": 412},  # GPipe's turn to win
         ],
         draw=_draw_project,
         may_use=["schedule", "simulate"],
@@ -301,6 +339,7 @@ EXERCISES = [
         cases=[
             {"name": "1f1b", "stages": 2, "microbatches": 3, "steps": 2},
             {"name": "zb_v", "stages": 2, "microbatches": 4, "steps": 3},
+            {"name": "interleaved", "stages": 3, "microbatches": 2, "steps": 2},
         ],
         draw=lambda rng: {
             "name": rng.choice(list(CHUNKS)),
