@@ -80,12 +80,12 @@ def by_moves(lengths, M):
         packed[0].append(givers[0].pop(0))
 
 
-def swapping(share=0.5, combine=torch.Tensor.add_):
+def swapping(share=0.5, combine=torch.Tensor.add_, waits=2):
     def answer(grads, shared, rank, stages):
         squares = sum((grad**2).sum() for grad in grads)
         if shared is not None:
             other, peer = torch.empty_like(shared), stages - 1 - rank
-            for handle in [dist.isend(shared, peer), dist.irecv(other, peer)]:
+            for handle in [dist.isend(shared, peer), dist.irecv(other, peer)][:waits]:
                 handle.wait()
             squares += share * (combine(shared, other) ** 2).sum()
         dist.all_reduce(squares)
@@ -117,6 +117,7 @@ WRONG = {
     ],
     "tie_and_measure": [
         (swapping(share=1), "counted twice"),
+        (swapping(waits=1), r"never called wait\(\) on its irecv"),
         (swapping(combine=torch.add), "in place"),
         (swapping(combine=lambda mine, other: mine.add_(other).div_(2)), "the mean"),
     ],

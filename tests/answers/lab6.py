@@ -31,13 +31,13 @@ def gated(residual=True, eager=False, again=False):
     return answer
 
 
-def late(own_g=True):
+def late(own_g=True, waits=True, sends_gradient=True):
     def answer(weight, actions, rank, stages, inputs, targets):
         buffer, xs, gs, total = torch.empty(2, 4), [], [], 0
         for kind, m in actions:
             if kind == "F":
                 if rank:
-                    dist.recv(buffer, rank - 1)
+                    (dist.recv if waits else dist.irecv)(buffer, rank - 1)
                 xs.append(inputs[m] if inputs else buffer.clone())
                 if not targets:
                     dist.send((xs[m] @ weight).tanh(), rank + 1)
@@ -46,7 +46,7 @@ def late(own_g=True):
                 if not targets:
                     dist.recv(buffer, rank + 1)
                 gs.append((1 - y * y) * ((y - targets[m]) / (4 * len(targets)) if targets else buffer))
-                if rank:
+                if rank and sends_gradient:
                     dist.send(gs[m] @ weight.T, rank - 1)
             else:
                 total += xs[m].T @ gs[m if own_g else -1]
@@ -117,6 +117,8 @@ WRONG = {
     "late_weights": [
         (derived(lambda names: names["broken_late_weights"]), "x that arrived last"),
         (late(own_g=False), "g of the latest I"),
+        (late(waits=False), r"never called wait\(\) on its irecv"),
+        (late(sends_gradient=False), "finished without sending a gradient"),
     ],
     "beat_1f1b": [
         (zb_h1, "may hold 5, but holds 6"),

@@ -65,7 +65,7 @@ def recomputing(keep, hand_over=True, restore=False):
     return answer
 
 
-def by_hand(delay, from_newest=True):
+def by_hand(delay, from_newest=True, waits=True):
     def answer(weights, inputs, targets, actions, rank, stages, rate):
         versions, held, sends = [weights], {}, []
 
@@ -87,7 +87,7 @@ def by_hand(delay, from_newest=True):
                 result, target = grad @ used.T, rank - 1
             if 0 <= target < stages:
                 sends.append((dist.isend(result, target), result))
-        for handle, _ in sends:
+        for handle, _ in sends if waits else []:
             handle.wait()
         return versions[-1]
 
@@ -121,12 +121,13 @@ WRONG = {
         (recomputing(lambda module: module), "at the newest weights"),
         (recomputing(deepcopy, hand_over=False), "no .grad"),
         (recomputing(deepcopy, restore=True), "undoes the updates"),
-        (on_a_copy(requires_grad=False), "x did not require a gradient"),
+        (on_a_copy(requires_grad=False), "required a gradient before the forward"),
     ],
     "vertical_sync": [
         (by_hand(lambda rank, stages: stages - 1 - rank), "plain stashing"),
         (by_hand(lambda rank, stages: stages), "one version too stale"),
         (by_hand(lambda rank, stages: stages - 1, from_newest=False), "subtracted from the newest"),
+        (by_hand(lambda rank, stages: stages - 1, waits=False), r"never called wait\(\) on its isend"),
     ],
     "stable_rate": [
         (lambda delay: 2 / (delay + 1), "too high"),

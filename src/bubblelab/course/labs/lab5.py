@@ -11,7 +11,7 @@ from ...analysis.costs import Costs
 from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
 from ...schedules.catalog import schedule
-from ..checking import expect, orders, toy
+from ..checking import exchange, expect, orders, toy
 from ..checking.attempt import Attempt
 from ..exercise import Answer, Case, Exercise, Wrong
 
@@ -116,10 +116,11 @@ def _giver(groups: list[list[int]]) -> int | None:
 
 
 def check_packing(attempt: Attempt, lengths: list[int], microbatches: int) -> None:
-    packed = expect.plain(attempt.call(lengths, microbatches))
-    nested = isinstance(packed, list | tuple) and all(isinstance(each, list | tuple) for each in packed)
-    if not nested or len(packed) != microbatches:
-        raise Wrong(f"Expected {microbatches} lists of lengths; got {packed!r:.60}.")
+    answer = expect.plain(attempt.call(lengths, microbatches))
+    listed = answer if isinstance(answer, list | tuple) else []
+    if len(listed) != microbatches or not all(isinstance(each, list | tuple) for each in listed):
+        raise Wrong(f"Expected {microbatches} lists of lengths; got {answer!r:.60}.")
+    packed = [orders.counts(each, len(each), "lengths") for each in listed]
     if sorted(length for each in packed for length in each) != sorted(lengths):
         raise Wrong(f"Expected every document once, whole, given by its length; got {packed!r:.80}.")
     works = [list(map(_document_work, each)) for each in packed]
@@ -149,7 +150,7 @@ def check_tied(attempt: Attempt, stages: int, rows: int) -> None:
         "Every rank must join a collective on the whole group, and every rank must call new_group, "
         "even one that is not in it. Two ends that both send first also wait for ever."
     )
-    results = attempt.launch(script, stages, deadlock)
+    results = exchange.launch(attempt, script, stages, deadlock)
     total = ends[0] + ends[stages - 1]
     for rank, own in ends.items():
         mistakes = {

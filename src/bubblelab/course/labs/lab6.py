@@ -13,8 +13,9 @@ from ...analysis.search import search
 from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
 from ...schedules.catalog import schedule
-from ..checking import expect, orders, toy
+from ..checking import exchange, expect, orders, toy
 from ..checking.attempt import Attempt
+from ..checking.draws import unseen
 from ..checking.reward import draw_and_train
 from ..exercise import Answer, Case, Exercise, Wrong
 
@@ -116,7 +117,8 @@ def check_late(attempt: Attempt, stages: int, microbatches: int, lag: int) -> No
         data = [None if each is None else each.split(2) for each in own]
         return answer(weights[rank], actions, rank, ranks, *data)
 
-    found = attempt.launch(script, stages, "F and I each receive once and send once; W does neither.")
+    deadlock = "F and I each receive once and send once; W does neither."
+    found = exchange.launch(attempt, script, stages, deadlock, line=True)
     xs = [inputs]
     zs = []
     for weight in weights:
@@ -228,15 +230,13 @@ ROOMY = [
 
 
 def _draw_tight_cap(rng: Random) -> Case:
-    every = [_challenge(stages, stages - 1, times) for stages in (7, 8, 9) for times in LONG_W]
-    return rng.choice([case for case in every if case not in TIGHT])
+    stages = rng.randint(7, 9)
+    return _challenge(stages, cap=stages - 1, times=rng.choice(LONG_W))
 
 
 def _draw_roomy_cap(rng: Random) -> Case:
-    every = [
-        _challenge(stages, stages + more, times) for stages in (4, 5) for more in range(5) for times in TIMES
-    ]
-    return rng.choice([case for case in every if case not in ROOMY])
+    stages = rng.randint(4, 5)
+    return _challenge(stages, cap=stages + rng.randint(0, 4), times=rng.choice(TIMES))
 
 
 EXERCISES = [
@@ -289,7 +289,7 @@ EXERCISES = [
         4,
         check_beats,
         cases=TIGHT,
-        draw=_draw_tight_cap,
+        draw=unseen(_draw_tight_cap, TIGHT),
         may_use=["simulate"],
         hints=[
             "Cutting ZB-H1's warm-up short makes neighbours take turns. Let the times choose the order.",
@@ -304,7 +304,7 @@ EXERCISES = [
         4,
         check_frontier,
         cases=[SHOWN, *ROOMY],
-        draw=_draw_roomy_cap,
+        draw=unseen(_draw_roomy_cap, ROOMY),
         may_use=["simulate"],
         hints=[
             "No one rule need win at every cap. Build a few candidates, simulate them, and return the best.",

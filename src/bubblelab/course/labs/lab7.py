@@ -9,8 +9,9 @@ from torch.nn.functional import mse_loss
 
 from ...analysis.simulation import simulate
 from ...schedules.catalog import schedule
-from ..checking import expect, toy
+from ..checking import exchange, expect, toy, wiretap
 from ..checking.attempt import Attempt
+from ..checking.draws import with_twin
 from ..exercise import Answer, Case, Exercise, Wrong
 
 RATE = 0.3
@@ -80,7 +81,8 @@ def check_delay(attempt: Attempt, letters: str, every: int) -> None:
         )
 
 
-def draw_row(rng: Random, count: int) -> str:
+def draw_row(rng: Random) -> str:
+    count = rng.randint(8, 16)
     letters = ""
     while letters.count("B") < count:
         forwards = letters.count("F")
@@ -94,8 +96,10 @@ def draw_row(rng: Random, count: int) -> str:
 
 
 def draw_delay(rng: Random) -> Case:
-    """Rows of very different lengths, so that their delays differ and no one number is a good guess."""
-    return {"letters": draw_row(rng, rng.randint(30, 120)), "every": rng.randint(1, 4)}
+    """The twin runs one more step ahead, so its delay is one more."""
+    letters = draw_row(rng)
+    every = rng.randint(1, 4)
+    return {"letters": letters, "every": every, "twin": {"letters": "F" * every + letters + "B" * every}}
 
 
 def check_stash(attempt: Attempt, layers: int, letters: str) -> None:
@@ -148,10 +152,7 @@ def judge_backward(
     mistaken = toy.gradient_of(new, now)
     expect.same(grads, expected, "The parameters' gradient", {late: mistaken}, advice)
     if found is None:
-        advice = (
-            "`backward` must return the gradient of x. If it returns x.grad, then x did not require "
-            "a gradient when the forward ran."
-        )
+        advice = f"`backward` must return the gradient of x. {wiretap.NO_GRAD}"
     expected, mistaken = (torch.autograd.grad(loss, x)[0] for loss in (old, new))
     expect.same(found, expected, "The input's gradient", {late: mistaken}, advice)
 
@@ -183,7 +184,7 @@ def check_vertical(attempt: Attempt, stages: int, count: int) -> None:
         return result.detach() if isinstance(result, Tensor) else result
 
     deadlock = "Send each result in the same `exchange` as the next receive, and remember the last one."
-    found = attempt.launch(script, stages, deadlock)
+    found = exchange.launch(attempt, script, stages, deadlock, line=True)
     others = {
         "That is plain stashing: each rank took its own newest version.": list(reversed(range(stages))),
         "Every rank is one version too stale.": [stages] * stages,
@@ -237,7 +238,7 @@ EXERCISES = [
     Exercise(
         "least_delay",
         4,
-        check_delay,
+        with_twin(check_delay),
         cases=[
             {"letters": letters, "every": every}
             for letters, every in [
@@ -267,7 +268,7 @@ EXERCISES = [
             {"layers": n, "letters": row}
             for n, row in [(1, "FB"), (1, "FFBB"), (3, "FFFBFBFBBB"), (2, "FBFFBBFFFFFBBFBBBB")]
         ],
-        draw=lambda rng: {"layers": rng.randint(1, 4), "letters": draw_row(rng, rng.randint(8, 16))},
+        draw=lambda rng: {"layers": rng.randint(1, 4), "letters": draw_row(rng)},
         hints=[
             "Compare `p.data_ptr()` with `p.data.data_ptr()`. What has the broken version put aside?",
             "The optimizer writes into the module's own tensors, so the forward must run on others.",

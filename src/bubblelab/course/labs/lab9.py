@@ -15,6 +15,7 @@ from ...schedules.catalog import schedule
 from ...schedules.schedule import Schedule
 from ..checking import expect, toy
 from ..checking.attempt import Attempt
+from ..checking.draws import unseen
 from ..exercise import Answer, Case, Exercise, Wrong
 
 MENU = {"gpipe": 1, "1f1b": 1, "zb_h1": 1, "interleaved": 2}  # each with its v
@@ -267,6 +268,21 @@ def _draw_cut(rng: Random) -> Case:
     return {"name": name, "stages": stages, "microbatches": rng.randint(2, 8), "cuts": cuts}
 
 
+def _draw_run(rng: Random) -> Case:
+    return {
+        "name": rng.choice(list(CHUNKS)),
+        "stages": rng.randint(2, 3),
+        "microbatches": rng.randint(2, 5),
+        "steps": rng.randint(2, 3),
+    }
+
+
+RUNS: list[Case] = [
+    {"name": "1f1b", "stages": 2, "microbatches": 3, "steps": 2},
+    {"name": "zb_v", "stages": 2, "microbatches": 4, "steps": 3},
+    {"name": "interleaved", "stages": 3, "microbatches": 2, "steps": 2},
+]
+
 EXERCISES = [
     Exercise(
         "design_memory",
@@ -336,17 +352,8 @@ EXERCISES = [
         "accumulate_on_pytorch",
         5,
         check_accumulation,
-        cases=[
-            {"name": "1f1b", "stages": 2, "microbatches": 3, "steps": 2},
-            {"name": "zb_v", "stages": 2, "microbatches": 4, "steps": 3},
-            {"name": "interleaved", "stages": 3, "microbatches": 2, "steps": 2},
-        ],
-        draw=lambda rng: {
-            "name": rng.choice(list(CHUNKS)),
-            "stages": rng.randint(2, 3),
-            "microbatches": rng.randint(2, 5),
-            "steps": rng.randint(2, 3),
-        },
+        cases=RUNS,
+        draw=unseen(_draw_run, RUNS),
         may_use=["to_pytorch"],
         hints=[
             "Build the stages and the runtime once. A rank may have inputs, targets, both or neither.",
