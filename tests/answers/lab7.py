@@ -94,6 +94,18 @@ def by_hand(delay, from_newest=True, waits=True):
     return answer
 
 
+def never_required(backward):
+    """The first forward and backward, with an x that does not require a gradient."""
+
+    def answer(weights, inputs, targets, actions, rank, stages, rate):
+        if rank == stages - 1:
+            x = torch.ones(3, 4)
+            loss = mse_loss(torch.tanh(x @ weights.requires_grad_()), targets[0])
+            dist.P2POp(dist.isend, backward(loss, x), rank - 1)
+
+    return answer
+
+
 WRONG = {
     "forecast_pipedream": [
         (
@@ -128,6 +140,8 @@ WRONG = {
         (by_hand(lambda rank, stages: stages), "one version too stale"),
         (by_hand(lambda rank, stages: stages - 1, from_newest=False), "subtracted from the newest"),
         (by_hand(lambda rank, stages: stages - 1, waits=False), r"never called wait\(\) on its isend"),
+        (never_required(lambda loss, x: loss.backward() or x.grad), "required a gradient before the forward"),
+        (never_required(torch.autograd.grad), "on x and on the weights"),
     ],
     "stable_rate": [
         (lambda delay: 2 / (delay + 1), "too high"),

@@ -1,5 +1,7 @@
 """Lab 7: which version of the weights a micro-batch meets, how to keep it, and what its age costs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from random import Random
 
@@ -16,6 +18,12 @@ from ..exercise import Answer, Case, Exercise, Wrong
 
 RATE = 0.3
 ROWS = 3
+# How PyTorch's errors read when a tensor never required a gradient, by autograd.grad and by a send of x.grad.
+NO_GRAD_SYMPTOMS = {
+    "differentiated Tensors does not require grad": "Call `requires_grad_()` on x and on the weights before "
+    "the forward.",
+    "but got <class 'NoneType'>": f"A message is None. {wiretap.NO_GRAD}",
+}
 
 
 def given_run(rng: Random) -> Case:
@@ -102,6 +110,17 @@ def draw_delay(rng: Random) -> Case:
     return {"letters": letters, "every": every, "twin": {"letters": "F" * every + letters + "B" * every}}
 
 
+@contextmanager
+def naming_missing_gradients() -> Iterator[None]:
+    try:
+        yield
+    except Wrong as wrong:
+        for symptom, cause in NO_GRAD_SYMPTOMS.items():
+            if symptom in str(wrong):
+                raise Wrong(f"{wrong}\n{cause}") from None
+        raise
+
+
 def check_stash(attempt: Attempt, layers: int, letters: str) -> None:
     def script(answer: Answer) -> list[tuple]:
         module = toy.blocks(layers)
@@ -127,7 +146,9 @@ def check_stash(attempt: Attempt, layers: int, letters: str) -> None:
                 optimizer.zero_grad()
         return records
 
-    for record in attempt.run(script):
+    with naming_missing_gradients():
+        records = attempt.run(script)
+    for record in records:
         judge_backward(*record)
 
 
@@ -184,7 +205,8 @@ def check_vertical(attempt: Attempt, stages: int, count: int) -> None:
         return result.detach() if isinstance(result, Tensor) else result
 
     deadlock = "Send each result in the same `exchange` as the next receive, and remember the last one."
-    found = exchange.launch(attempt, script, stages, deadlock, line=True)
+    with naming_missing_gradients():
+        found = exchange.launch(attempt, script, stages, deadlock, line=True)
     others = {
         "That is plain stashing: each rank took its own newest version.": list(reversed(range(stages))),
         "Every rank is one version too stale.": [stages] * stages,

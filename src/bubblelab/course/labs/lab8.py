@@ -18,6 +18,7 @@ from ...analysis.planner.ranking import plan
 from ...schedules.catalog import schedule
 from ..checking import expect, toy, wiretap
 from ..checking.attempt import Attempt
+from ..checking.draws import unseen
 from ..exercise import Answer, Case, Exercise, Wrong
 
 NUMBERS_A_ROW = 4  # that a rank may give to all-reduces, in the loss
@@ -211,6 +212,13 @@ def check_network(attempt: Attempt, model: str, gpus: int, slack: float) -> None
         )
 
 
+MESHES = [
+    {"data": 2, "tensor": 3},
+    {"pipeline": 3, "data": 2, "tensor": 4},
+    {"tensor": 2, "context": 3, "data": 1, "pipeline": 2},  # two axes of one size, and an axis of 1
+]
+LINES: list[Case] = [{"sizes": sizes, "axis": axis} for sizes in MESHES for axis in reversed(sizes)]
+
 EXERCISES = [
     Exercise(
         "forecast_traffic",
@@ -227,16 +235,8 @@ EXERCISES = [
         "mesh_line",
         3,
         check_line,
-        cases=[
-            {"sizes": sizes, "axis": axis}
-            for sizes in [
-                {"data": 2, "tensor": 3},
-                {"pipeline": 3, "data": 2, "tensor": 4},
-                {"tensor": 2, "context": 3, "data": 1, "pipeline": 2},
-            ]
-            for axis in reversed(sizes)
-        ],
-        draw=draw_mesh,
+        cases=LINES,
+        draw=unseen(draw_mesh, LINES),
         hints=[
             "A rank is a number whose digits are its coordinates, and each digit has its own base.",
             "By how much does the rank change when this axis's coordinate goes up by one?",
@@ -255,7 +255,7 @@ EXERCISES = [
         ],
         draw=lambda rng: {
             "columns": [rng.randint(4, 12) for _ in range(rng.randint(2, 3))],
-            "rows": rng.randint(3, 9),
+            "rows": rng.randint(6, 12),
             "scale": rng.choice([1, 3, 1000]),
         },
         hints=[
