@@ -9,7 +9,7 @@ from types import FunctionType
 from ..runtime.processes.pickling import pickled
 from .checking.attempt import Attempt
 from .checking.marking import cases_of, mark, unanswered
-from .exercise import Answer, Case, Exercise, Interrupted, Wrong
+from .exercise import Answer, Case, Exercise, Interrupted, Unanswered, Wrong
 from .labs import LabId, exercises, lab_name
 from .progress import Result, progress_of
 from .study import hints, kernel
@@ -78,7 +78,7 @@ class Lab:
         if is_stub(answer):
             raise unanswered(name)
         with _brief_interrupt(name):
-            show_case(exercise, answer, _sendable(name, answer), chosen, self.timeout)
+            show_case(exercise, _sendable(name, answer), chosen, self.timeout)
 
     def given(self, name: str) -> Case:
         """The numbers of a numeric question, which differ from class to class."""
@@ -124,8 +124,9 @@ class Lab:
             raise unanswered(exercise.name)
         try:
             mark(exercise, _sendable(exercise.name, answer), cases_of(exercise, self.seed), self.timeout)
-        except Wrong:
-            self._record(exercise.name, answer, passed=False)
+        except Wrong as wrong:
+            if not isinstance(wrong, Unanswered):
+                self._record(exercise.name, answer, passed=False)
             raise
         self._record(exercise.name, answer, passed=True)
 

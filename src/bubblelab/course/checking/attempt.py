@@ -54,9 +54,6 @@ class Attempt:
     def close(self) -> None:
         if self._single:
             self._single.close()
-        self._finish_output()
-
-    def _finish_output(self) -> None:
         self._stdout.finish()
         self._stderr.finish()
 

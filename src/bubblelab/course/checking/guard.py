@@ -87,6 +87,7 @@ def guarded(answer: Answer, may_use: Sequence[str]) -> Answer:
                 but = f", except {', '.join(may_use)}" if may_use else ""
                 raise NotAllowed(f"it calls `{used[0]}`, and this exercise may not use the toolkit{but}")
 
+    setattr(call, "__wrapped__", answer)  # noqa: B010  (so that inspect.signature finds its parameters)
     return call
 
 

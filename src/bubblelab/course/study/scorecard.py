@@ -1,6 +1,6 @@
 """A lab's results while it is open: recorded, kept in step with the answers, and saved."""
 
-import os
+import stat
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -52,7 +52,7 @@ class Scorecard:
             return
         path = progress_path(self.folder, self.lab)
         try:
-            if path.exists() and not os.access(path, os.W_OK):
+            if path.exists() and not path.stat().st_mode & stat.S_IWUSR:
                 raise PermissionError(f"{path} is read-only.")
             write_results(self.folder, self.lab, self.results)
         except OSError as error:

@@ -3,122 +3,152 @@
 The exercise's own check sets the scene, for it knows what to call the answer with. Its opinion is dropped.
 """
 
+import sys
 import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from inspect import Signature, signature
-from itertools import count
+from inspect import signature
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ...analysis.costs import Costs
 from ...analysis.simulation import simulate
+from ...analysis.trace import Trace
 from ...runtime.processes.pool import Pool
-from ...schedules.actions import ScheduleError
+from ...schedules.actions import Action, ScheduleError
 from ...schedules.schedule import Schedule
 from ...schedules.validation import validate
 from ..checking import expect
 from ..checking.attempt import Attempt
+from ..checking.excerpt import Excerpt
 from ..checking.marking import cases_of, describe, unanswered
 from ..exercise import Answer, Case, Exercise, Unanswered, Wrong
 from . import kernel
 
-CALLS = 4  # shown for each rank; a check may call an answer hundreds of times
+LINES = 50  # kept at each end of the output
+CALLS = 6  # shown for each rank; a check may call an answer hundreds of times
 ITEMS = 12  # shown of a list
 
 
 def chosen_case(exercise: Exercise, seed: int, choices: Case) -> Case:
     """The exercise's smallest case, with the learner's choices in place of its own."""
-    case = cases_of(exercise, seed)[0]
+    cases = cases_of(exercise, seed)
+    case = cases[0]
     if exercise.given and choices:
         raise ValueError(f'{exercise.name} has one case only, lab.given("{exercise.name}").')
-    if unknown := choices.keys() - case.keys():
+    if unknown := set(choices).difference(*cases):
         raise ValueError(f"A case of {exercise.name} has no {min(unknown)}; it is like {describe(case)}.")
     return case | choices
 
 
-def show_case(exercise: Exercise, answer: Answer, answer_bytes: bytes, case: Case, timeout: float) -> None:
+def show_case(exercise: Exercise, answer: bytes, case: Case, timeout: float) -> None:
     print(f"{exercise.name}, for {describe(case)}:")
-    with closing(Watched(answer_bytes, exercise.may_use, timeout, parameters=_signature(answer))) as watched:
+    with closing(Watched(answer, exercise.may_use, timeout)) as watched:
         try:
             exercise.check(watched, **case)
-        except Exception as error:  # once the answer has run, this is the verdict
+        except Exception as error:  # once the answer has run, this is Enough or the verdict
             if not watched.started:
                 raise ValueError(f"{exercise.name} cannot be set up for {describe(case)}: {error}") from None
     if isinstance(watched.mishap, Unanswered):
         raise unanswered(exercise.name)
     if watched.mishap:
         print(f"It did not finish. {watched.mishap}")
-    for value in watched.returned[:1]:
-        _draw_if_schedule(value, case)
+    _draw_if_schedule(watched.returned, case)
+    if watched.traces and kernel.shell():
+        from ...view.plots.timeline import plot  # here, because workers load this module
+
+        kernel.show(plot(Trace.join(watched.traces, "Yours")))
+
+
+class Enough(Exception):
+    """Ends the check, which would go on to judge the run and to try others."""
 
 
 @dataclass
 class Watched(Attempt):
     """An attempt that tells of each call of the answer."""
 
-    parameters: Signature | None = None
     started: bool = False
+    returned: object = None  # by a plain call
+    traces: list[Trace] = field(default_factory=list)  # one for each rank, if the check records the step
     mishap: Wrong | None = None  # a crash, a deadlock or a time-out
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.returned: list[object] = []
-
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        self.returned.append(super().call(*args, **kwargs))
-        return self.returned[-1]
+        self.returned = super().call(*args, **kwargs)
+        raise Enough
+
+    def launch(self, script: Callable[[Any, int, int], Any], ranks: int, deadlock: str = "") -> list[Any]:
+        traces = [getattr(result, "trace", None) for result in super().launch(script, ranks)]
+        self.traces = [trace for trace in traces if isinstance(trace, Trace) and trace.events]
+        raise Enough
 
     def _on(self, pool: Pool[None], script: Callable, deadlock: str = "") -> list[Any]:
         self.started = True
         try:
-            return super()._on(pool, partial(_narrated, script, self.parameters))
+            return super()._on(pool, partial(_narrated, script))
         except Wrong as wrong:
             self.mishap = wrong
-            raise
-        finally:
-            self._finish_output()
+            raise Enough from None
+
+    def __post_init__(self) -> None:
+        self._stdout = Excerpt(sys.stdout, LINES)
+        self._stderr = Excerpt(sys.stderr)
 
 
-def _narrated(script: Callable, parameters: Signature | None, answer: Answer, rank: int, ranks: int) -> Any:
+def _narrated(script: Callable, answer: Answer, rank: int, ranks: int) -> Any:
     """In a worker. What it prints reaches the notebook rank by rank."""
-    who = f"Rank {rank}" if ranks > 1 else "It"
-    calls = count()
-
-    def narrating(*args: Any, **kwargs: Any) -> Any:
-        if next(calls) >= CALLS:
-            return answer(*args, **kwargs)
-        given = _named(parameters, args, kwargs)
-        listed = ", ".join(f"{name}={_brief(value)}" for name, value in given.items())
-        print(textwrap.fill(f"{who} was given {listed or 'no arguments'}", 110, subsequent_indent="    "))
-        result = answer(*args, **kwargs)
-        print(textwrap.fill(f"  and returned {_brief(result)}", 110, subsequent_indent="    ", max_lines=6))
-        for name, value in given.items():
-            if isinstance(value, nn.Module):
-                print(f"  and left in {name} {_gradient(value)}")
+    narrator = Narrator(f"Rank {rank}: " if ranks > 1 else "")
+    with suppress(Wrong):  # a verdict
+        result = script(narrator.watching(answer, "Your answer"), rank, ranks)
+        if not narrator.calls:  # the script ran a copy of its own
+            _say(f"Rank {rank} ended with {_brief(result)}")
         return result
 
-    with suppress(Wrong):  # a verdict
-        return script(narrating, rank, ranks)
+
+@dataclass
+class Narrator:
+    place: str
+    calls: int = 0
+
+    def watching(self, function: Answer, name: str) -> Answer:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            self.calls += 1
+            if self.calls > CALLS:
+                return function(*args, **kwargs)
+            given = _named(function, args, kwargs)
+            listed = ", ".join(f"{argument}={_brief(value)}" for argument, value in given.items())
+            _say(f"{self.place}{name} was given {listed or 'no arguments'}")
+            result = function(*args, **kwargs)
+            _say(f"  and returned {_brief(result)}")
+            for argument, value in given.items():
+                if isinstance(value, nn.Module):
+                    _say(f"  and left in {argument} {_gradient(value)}")
+            self._watch_methods(result)
+            return result
+
+        return watched
+
+    def _watch_methods(self, made: object) -> None:
+        """Where the answer is a class, its methods do the work."""
+        if type(made).__module__ == "__main__" and hasattr(made, "__dict__"):
+            for name, method in vars(type(made)).items():
+                if isinstance(method, FunctionType) and not name.startswith("_"):
+                    vars(made)[name] = self.watching(getattr(made, name), f"Its {name}")
 
 
-def _signature(answer: Answer) -> Signature | None:
-    """With names alone, so that it can be sent to a worker."""
-    try:
-        parameters = signature(answer).parameters.values()
-    except (ValueError, TypeError):
-        return None
-    return Signature([each.replace(default=each.empty, annotation=each.empty) for each in parameters])
+def _say(text: str) -> None:
+    print(textwrap.fill(text, 110, subsequent_indent="    ", max_lines=6, placeholder=" ..."))
 
 
-def _named(parameters: Signature | None, args: tuple, kwargs: dict[str, object]) -> dict[str, object]:
-    if parameters:
-        with suppress(TypeError):
-            return dict(parameters.bind_partial(*args, **kwargs).arguments)
+def _named(function: Answer, args: tuple, kwargs: dict[str, object]) -> dict[str, object]:
+    with suppress(TypeError, ValueError):
+        return dict(signature(function).bind_partial(*args, **kwargs).arguments)
     return {f"argument {number}": value for number, value in enumerate(args, start=1)} | kwargs
 
 
@@ -130,9 +160,14 @@ def _brief(value: object) -> str:
         case list() | tuple() if type(value) in (list, tuple):
             items = ", ".join([*map(_brief, value[:ITEMS]), *(["..."] if len(value) > ITEMS else [])])
             return f"[{items}]" if isinstance(value, list) else f"({items})"
+        case Action():
+            return str(value)
+        case tuple() if hasattr(value, "_asdict"):
+            fields = value._asdict().items()
+            return ", ".join(f"{name}={_brief(each)}" for name, each in fields if not isinstance(each, Trace))
         case Mapping():
             return "{" + ", ".join(f"{key!r}: {_brief(each)}" for key, each in value.items()) + "}"
-        case _ if callable(value) or type(value).__repr__ is object.__repr__:
+        case _ if callable(value) or type(value).__repr__ is object.__repr__ or isinstance(value, Optimizer):
             return f"<{getattr(value, '__name__', type(value).__name__)}>"
     return textwrap.shorten(repr(value), 200, placeholder=" ...")
 

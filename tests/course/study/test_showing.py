@@ -1,0 +1,50 @@
+import pytest
+from test_exercises import solution
+
+import bubblelab as bl
+from bubblelab.course import labs
+from bubblelab.course.study import kernel
+
+
+def test_a_wrong_schedule_is_drawn_on_the_chosen_case_with_no_verdict(monkeypatch, capsys):
+    def gpipe(stages, microbatches, cap):
+        return [[(rank, kind, m) for kind in "FB" for m in range(microbatches)] for rank in range(stages)]
+
+    lab = bl.Lab(3)
+    figures = []
+    monkeypatch.setattr(kernel, "shell", lambda: True)
+    monkeypatch.setattr(kernel, "show", figures.append)
+    lab.show("capped_1f1b", gpipe, stages=3, microbatches=4)
+    lab.summary()
+    text = capsys.readouterr().out
+    assert "given stages=3, microbatches=4, cap=1" in text and "takes 18" in text and len(figures) == 1
+    assert "may hold" not in text and "not yet" not in text
+
+
+def test_a_crash_is_shown_after_what_the_answer_was_given(capsys):
+    bl.Lab(3).show("warmups_that_fit", lambda caps: caps[5], caps=[2, 1])
+    text = capsys.readouterr().out
+    assert text.index("given caps=[2, 1]") < text.index("It did not finish. IndexError")
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "cause"),
+    [
+        ("capped_1f1b", {"ranks": 2}, "has no ranks; it is like stages="),
+        ("forecast_1f1b", {"stages": 2}, "one case only"),
+        ("blocking_1f1b", {"stages": 9}, "1 to 3 ranks"),
+    ],
+)
+def test_a_case_that_cannot_be_run_is_refused(name, case, cause):
+    with pytest.raises(ValueError, match=cause):
+        bl.Lab(3).show(name, lambda *args: None, **case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", labs.lab_ids())
+def test_every_exercise_can_be_shown(number, capsys):
+    names = solution(number)
+    for name in labs.exercises(number):
+        names["lab"].show(name, names[name])
+        text = capsys.readouterr().out
+        assert ("and returned" in text or "ended with" in text) and "did not finish" not in text, text
