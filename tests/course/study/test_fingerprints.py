@@ -1,6 +1,5 @@
-import pickle
+import copy
 
-import cloudpickle
 import pytest
 
 from bubblelab.course.progress import Result
@@ -57,7 +56,7 @@ def test_the_same_code_is_fresh_wherever_it_stands_and_however_much_of_it_has_ru
         "\n\n" + NOTEBOOK.replace("unrelated", "other").replace("def answer():", "def answer():  # hm")
     )
     again["answer"]()
-    cloudpickle.dumps(again["Stage"](), pickle.HIGHEST_PROTOCOL)
+    copy.copy(again["Stage"]())  # which leaves a note in the class
     assert not stale_after(again)
     del again["helper"]
     assert not stale_after(again, {})
