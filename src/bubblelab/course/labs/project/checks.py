@@ -1,0 +1,283 @@
+"""How the project's stage, steps and training loop are judged."""
+
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from ....analysis.costs import Costs
+from ....analysis.simulation import simulate
+from ....analysis.trace import Trace
+from ....models.gpt import gpt_loss
+from ....models.text import text_batch
+from ....schedules.catalog import schedule
+from ...checking import expect
+from ...checking.attempt import Attempt
+from ...exercise import Answer, Unanswered, Wrong
+from .stand_ins import RecomputingStage, rehearse, share, whole_model_step
+from .trial import (
+    LENGTH,
+    WIDTH,
+    Size,
+    StandIns,
+    Step,
+    flat_gradient,
+    model,
+    one_process_losses,
+    run_step,
+    run_training,
+)
+
+PACE = Costs(forward=0.04, backward=0.08)  # seconds, for all of a rank's layers
+TRAINING_STAND_INS: StandIns = {"Stage": RecomputingStage, "gpipe_step": whole_model_step}
+
+# The attempts whose earlier code has failed once, so that their other cases need not try it again.
+_on_stand_ins: WeakValueDictionary[int, Attempt] = WeakValueDictionary()
+
+
+def with_earlier_code(attempt: Attempt, stand_ins: StandIns, judge: Callable[[StandIns], None]) -> None:
+    """Judge the answer on top of the learner's earlier code, and if that fails, on top of stand-ins."""
+    if id(attempt) in _on_stand_ins:
+        return judge(stand_ins)
+    try:
+        return judge({})
+    except Wrong as wrong:
+        reason = "Some of it is unanswered." if isinstance(wrong, Unanswered) else str(wrong)
+    judge(stand_ins)
+    _on_stand_ins[id(attempt)] = attempt
+    print(
+        f"This check goes on with stand-ins for your {' and '.join(stand_ins)}, and you lose no points here. "
+        f"With your own earlier code it fails:\n{textwrap.indent(reason, '    ')}"
+    )
+
+
+def expected_step(count: int, rows: int) -> tuple[Tensor, list[Tensor]]:
+    """One process's loss, and the gradient of each of `count` stages."""
+    layers = model(count)
+    inputs, targets = text_batch(rows, LENGTH)
+    loss = gpt_loss(nn.Sequential(*layers)(inputs), targets)
+    loss.backward()
+    stages = [share(layers, k, count) for k in range(count)]
+    grads = [[p.grad.flatten() for p in stage.parameters() if p.grad is not None] for stage in stages]
+    return loss.detach(), [torch.cat(of_stage) for of_stage in grads]
+
+
+def check_stage(attempt: Attempt, stages: int, microbatches: int) -> None:
+    rows = 2 * microbatches + 1
+
+    def script(make_stage: Answer) -> tuple[Tensor, list[Tensor | None]]:
+        layers = model(stages)
+        forwards: list[None] = []
+        layers[-1].register_forward_hook(lambda *_: forwards.append(None))
+        chain = [make_stage(layers, k, stages) for k in range(stages)]
+        if not all(hasattr(stage, "forward") and hasattr(stage, "backward") for stage in chain):
+            raise Wrong(f"Expected a stage with a forward and a backward; got {chain[0]!r:.60}.")
+        inputs, targets = (whole.tensor_split(microbatches) for whole in text_batch(rows, LENGTH))
+        losses = [_down(chain, m, inputs[m], targets[m], len(inputs[m]) / rows) for m in range(microbatches)]
+        for m in range(microbatches):
+            _back(chain, m)
+        if len(forwards) != microbatches:
+            raise Wrong("The layers ran more than once for a micro-batch. Keep the forward's graph.")
+        if any(getattr(stage, "held", None) for stage in chain):
+            raise Wrong("After every backward, `held` still has entries. A backward must remove its own.")
+        gradients = [flat_gradient(share(layers, k, stages)) for k in range(stages)]
+        return torch.stack(losses).sum(), gradients
+
+    loss, gradients = attempt.run(script)
+    expected_loss, expected = expected_step(stages, rows)
+    advice = "The last stage returns `weight` times the micro-batch's loss."
+    expect.same(loss, expected_loss, "The sum of the losses", advice=advice)
+    advice = "Start from the weighted loss, pair each backward with its own forward, and never zero a .grad."
+    for k in reversed(range(stages)):
+        expect.same(gradients[k], expected[k], f"The gradient of stage {k}", advice=advice)
+
+
+def _down(chain: list[Any], m: int, x: Tensor, targets: Tensor, weight: float) -> Tensor:
+    for k, stage in enumerate(chain):
+        try:
+            x = stage.forward(m, x.clone(), targets, weight)
+        except RuntimeError as error:
+            if k == 0 and "floating point" in str(error):
+                raise Wrong("The first stage's input is tokens, and integers have no gradient.") from None
+            raise
+        if not isinstance(x, Tensor):
+            raise Wrong(f"The forward of stage {k} must return a tensor; got {x!r:.60}.")
+        if x.requires_grad:
+            raise Wrong(f"The result of stage {k} is still attached to its graph. Return it detached.")
+    if x.dim():
+        raise Wrong(f"The last stage must return its loss, one number; got the shape {tuple(x.shape)}.")
+    return x
+
+
+def _back(chain: list[Any], m: int) -> None:
+    grad = None
+    for k in reversed(range(len(chain))):
+        grad = chain[k].backward(m, grad)
+        if k > 0 and not isinstance(grad, Tensor):
+            raise Wrong(
+                f"The backward of stage {k} returned {grad!r:.60}, not the gradient of its input. "
+                "Does that input require a gradient before the layers run?"
+            )
+
+
+@dataclass(frozen=True)
+class StepCheck:
+    """The check of one schedule's step function."""
+
+    name: str  # of the schedule
+    stand_ins: StandIns
+    deadlock: str  # its likely cause
+    order: str  # advice on a wrong order of actions
+
+    def __call__(
+        self, attempt: Attempt, ranks: int, microbatches: int, chunks: int = 1, flat: bool = False
+    ) -> None:
+        def judge(stand_ins: StandIns) -> None:
+            if flat:
+                few = self.judged(attempt, stand_ins, Size(ranks, microbatches, chunks, microbatches))
+                many = self.judged(
+                    attempt, stand_ins, Size(ranks, 2 * microbatches, chunks, 2 * microbatches)
+                )
+                # An activation of one row, or under `rehearse` a label of three numbers.
+                _require_flat(few, many, message_bytes=8 * (3 if "execute" in stand_ins else LENGTH * WIDTH))
+            else:
+                self.judged(attempt, stand_ins, Size(ranks, microbatches, chunks, 2 * microbatches + 1))
+
+        with_earlier_code(attempt, self.stand_ins, judge)
+
+    def judged(self, attempt: Attempt, stand_ins: StandIns, size: Size, pace: Costs | None = None) -> Trace:
+        """The trace of a step whose messages, order and gradients are right."""
+        steps = run_step(attempt, stand_ins, size, self.deadlock, pace)
+        if not all(step.trace.events for step in steps):
+            raise Wrong("A rank recorded no action. Run each inside `with job.recorder.action(k, kind, m):`.")
+        trace = Trace.join((step.trace for step in steps), self.name)
+        self._require_order(trace, size)
+        try:
+            _require_one_process_result(steps, size)
+        except Wrong as wrong:
+            raise expect.fault(str(wrong), trace) from None
+        return trace
+
+    def _require_order(self, trace: Trace, size: Size) -> None:
+        rows = [[event.action for event in row] for row in trace.rows]
+        theirs = simulate(expect.schedule(rows, size.ranks, size.microbatches, size.ranks * size.chunks))
+        known = simulate(schedule(self.name, size.ranks, size.microbatches, size.chunks))
+        for rank, (held, limit) in enumerate(zip(theirs.peak_activations, known.peak_activations)):
+            if held > limit or (self.name == "gpipe" and held < limit):
+                problem = (
+                    f"At its peak rank {rank} holds {held:g} activations; this schedule holds {limit:g}."
+                )
+                raise expect.fault(f"{problem}\n{self.order}", trace)
+        if theirs.makespan > known.makespan + 1e-9:
+            problem = f"Simulated, this order takes {theirs.makespan:g}, and should take {known.makespan:g}."
+            raise expect.fault(f"{problem}\n{self.order}", trace)
+
+    def show(self, attempt: Attempt) -> None:
+        from IPython.display import display
+
+        from ....view.plots.timeline import plot
+
+        chunks = 2 if self.name == "interleaved" else 1
+        microbatches = 2 if self.name == "naive" else 6
+        size = Size(3, microbatches, chunks, microbatches)
+        try:
+            trace = self.judged(attempt, {}, size, PACE.per_chunk(chunks))
+        except Wrong:
+            print(f"This step ran with stand-ins for your {' and '.join(self.stand_ins)}.")
+            display(plot(self.judged(attempt, self.stand_ins, size, PACE.per_chunk(chunks))))
+            return
+        display(plot(trace))
+        if self.name in ("gpipe", "1f1b"):
+            print("Measured peak bytes of activations and messages, on ranks 0, 1 and 2:")
+            print(f"  M =  6: {trace.peak_bytes}")
+            print(f"  M = 12: {self.judged(attempt, {}, Size(3, 12, 1, 12)).peak_bytes}")
+
+
+def _require_one_process_result(steps: list[Step], size: Size) -> None:
+    count = size.ranks * size.chunks
+    loss, expected = expected_step(count, size.rows)
+    advice = (
+        "A micro-batch's weight is its share of the rows, which is 1/M only if all are equal. If that is "
+        "right, see that each action gets the input and the targets of its own micro-batch."
+    )
+    for k in reversed(range(count)):
+        found = steps[k % size.ranks].gradients[k]
+        expect.same(found, expected[k], f"The gradient of stage {k}", advice=advice)
+        advice = "The later stages are right, so look at the gradient that this one is given."
+    advice = "The last rank returns the sum of its micro-batches' weighted losses."
+    if steps[-1].loss is None:
+        raise Wrong(f"The step returned None. {advice} Does the step return what `execute` does?")
+    found_loss = torch.tensor(expect.number(steps[-1].loss, "The loss"), dtype=torch.float64)
+    expect.same(found_loss, loss, "The loss", advice=advice)
+
+
+def _require_flat(few: Trace, many: Trace, message_bytes: int) -> None:
+    for rank, (before, after) in enumerate(zip(few.peak_bytes, many.peak_bytes)):
+        if after > before + message_bytes:
+            raise expect.fault(
+                f"Memory grows with M: rank {rank} peaks at {before} bytes for M={few.schedule.microbatches} "
+                f"and at {after} for M={many.schedule.microbatches}.\nA handle keeps its tensor alive. Wait "
+                "for each send during the step, and then keep neither it nor any input that has been used.",
+                many,
+            )
+
+
+NAIVE = StepCheck(
+    "naive",
+    {"Stage": RecomputingStage},
+    deadlock="A message goes to the rank of `feeds(action, count)`, and comes from the rank of `action`. "
+    "A micro-batch goes up through a rank's stages, and comes back through them in reverse.",
+    order="Finish all of one micro-batch's backwards before the next one's first forward.",
+)
+GPIPE = StepCheck(
+    "gpipe",
+    {"execute": rehearse},
+    deadlock="All ranks must take the micro-batches in the same order.",
+    order="Run all the forwards, and then all the backwards.",
+)
+ONE_F_ONE_B = StepCheck(
+    "1f1b",
+    {"execute": rehearse},
+    deadlock="Where an activation and a gradient cross, both ranks must post the same one first.",
+    order="Warm up with one forward for each later rank, or with all of them if M is smaller.",
+)
+INTERLEAVED = StepCheck(
+    "interleaved",
+    {"execute": rehearse},
+    deadlock="On a ring, both ends must post each message at its place in one order that all ranks share: "
+    "the time at which its action ends, with ties broken in the same way everywhere.",
+    order="Take rounds of S micro-batches through each chunk, after a warm-up of (v-1)S + 2(S-1-rank).",
+)
+
+
+def trained(attempt: Attempt, stand_ins: StandIns, size: Size, steps: int, **options: object) -> list[float]:
+    """The losses of a training run that are one process's."""
+    returned = run_training(attempt, stand_ins, size, steps, **options)
+    if not isinstance(returned, list | tuple) or len(returned) != steps:
+        raise Wrong(f"Expected {steps} losses on the last rank, one for each batch; got {returned!r:.60}.")
+    losses = [expect.number(loss, "Each loss") for loss in returned]
+    causes = [
+        "No update comes before it: pass the batch and the sizes to the step as they are.",
+        "The first update is wrong. Every rank steps an AdamW with this `lr`, over all its stages' layers.",
+        "The first update was right. Zero the gradients for each batch, and make the optimizer only once.",
+    ]
+    expected = one_process_losses(size.ranks * size.chunks, size.rows, steps)
+    for step, (found, wanted) in enumerate(zip(losses, expected)):
+        if abs(found - wanted) > 1e-7:
+            problem = f"Loss {step} is {found:.8f}, and one process has {wanted:.8f}."
+            raise Wrong(f"{problem}\n{causes[min(step, 2)]}")
+    return losses
+
+
+def check_train(attempt: Attempt, ranks: int, microbatches: int, chunks: int) -> None:
+    size = Size(ranks, microbatches, chunks, 2 * microbatches + 1)
+    options = {"step": whole_model_step} if chunks > 1 else {}  # their GPipe has one chunk
+
+    def judge(stand_ins: StandIns) -> None:
+        trained(attempt, stand_ins, size, steps=4, **options)
+
+    with_earlier_code(attempt, TRAINING_STAND_INS, judge)

@@ -1,0 +1,232 @@
+"""The project's closing cells. They run the learner's own code, with no stand-ins."""
+
+import ast
+import dis
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from .... import _HOMES
+from ....runtime.processes.pickling import pickled
+from ...checking.attempt import Attempt
+from ...exercise import Wrong
+from .checks import GPIPE, INTERLEAVED, NAIVE, ONE_F_ONE_B, PACE, trained
+from .trial import Size, one_process_losses
+
+Namespace = Mapping[str, Any]  # the notebook's globals()
+
+STEPS = {
+    "naive_step": NAIVE,
+    "gpipe_step": GPIPE,
+    "one_f_one_b_step": ONE_F_ONE_B,
+    "interleaved_step": INTERLEAVED,
+}
+TIMEOUT = 60  # seconds
+STAMP = "# Written by the project's notebook, which replaces this file only while it is unchanged: "
+MAIN = """def main():
+    steps = {
+        "naive": naive_step,
+        "gpipe": gpipe_step,
+        "1f1b": one_f_one_b_step,
+        "interleaved": interleaved_step,
+    }
+    parser = argparse.ArgumentParser(description="Train a GPT on a pipeline. Start it with torchrun.")
+    parser.add_argument("--schedule", choices=steps, default="1f1b")
+    parser.add_argument("--steps", type=int, default=30)
+    args = parser.parse_args()
+    ranks = int(os.environ.get("WORLD_SIZE", 0))
+    if ranks < 2:
+        parser.error("start it on two ranks or more: torchrun --standalone --nproc-per-node 2 " + __file__)
+
+    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", device_id=device)
+    else:
+        device = torch.device("cpu")
+        dist.init_process_group("gloo")
+
+    chunks = 2 if args.schedule == "interleaved" else 1
+    microbatches = 2 * ranks
+    layers = bl.gpt(blocks=2 * ranks)
+    for stage in my_stages(layers, chunks).values():
+        stage.layers.to(device)
+    batches = [bl.text_batch(2 * microbatches, 32, step) for step in range(args.steps)]
+    batches = [(inputs.to(device), targets.to(device)) for inputs, targets in batches]
+    losses = train(layers, batches, microbatches, chunks, 0.003, steps[args.schedule])
+    if dist.get_rank() == ranks - 1:
+        for step, loss in enumerate(losses):
+            print(f"step {step}: loss {loss:.4f}")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
+"""
+IMPORTS = "import argparse\nimport os\nimport torch\nimport torch.distributed as dist\nimport bubblelab as bl"
+
+
+def compare_bubbles(notebook: Namespace) -> None:
+    """Run each of the four steps, paced, and print its bubble beside the formula's."""
+    from IPython.display import display
+
+    from ....view.plots.timeline import plot
+
+    ranks = 3
+    microbatches = 6
+    traces = []
+    lines = []
+    for name, check in STEPS.items():
+        if _say_what_is_missing(notebook, f"{name} was not run", "Stage", "execute", name):
+            continue
+        chunks = 2 if check is INTERLEAVED else 1
+        size = Size(ranks, microbatches, chunks, microbatches)
+        try:
+            with closing(_attempt(notebook, name)) as attempt:
+                trace = check.judged(attempt, {}, size, PACE.per_chunk(chunks))
+        except Wrong as wrong:
+            print(f"{name} does not work yet with your own earlier code. {wrong}")
+            continue
+        # The naive pipeline fills and drains for each micro-batch, as if M were 1.
+        in_a_row = 1 if check is NAIVE else chunks * microbatches
+        formula = "1 - 1/S" if check is NAIVE else f"(S-1)/({'v' if chunks > 1 else ''}M+S-1)"
+        predicted = (ranks - 1) / (in_a_row + ranks - 1)
+        lines.append(f"{check.name:12}{formula:15}{predicted:6.1%}{trace.bubble:19.1%}")
+        traces.append(trace)
+    if traces:
+        print(f"{f'S={ranks}, M={microbatches}':12}{'formula':21}   measured (paced)", *lines, sep="\n")
+        display(plot(*traces))
+
+
+def compare_losses(notebook: Namespace) -> None:
+    """Train with `train` and `interleaved_step`, and draw the losses over those of one process."""
+    from IPython.display import display
+
+    from ....view.plots.charts import plot_loss
+
+    if _say_what_is_missing(notebook, "Nothing was trained", "Stage", "execute", "train", "interleaved_step"):
+        return
+    size = Size(ranks=3, microbatches=3, chunks=2, rows=24)
+    steps = 25
+    try:
+        with closing(_attempt(notebook, "train")) as attempt:
+            losses = trained(attempt, {}, size, steps, step=notebook["interleaved_step"])
+    except Wrong as wrong:
+        print(f"Training does not work yet with your own earlier code. {wrong}")
+        return
+    print(f"All {steps} losses equal one process's to within 1e-7.")
+    alone = one_process_losses(size.ranks * size.chunks, size.rows, steps)
+    display(plot_loss({"your pipeline, 3 processes": losses, "1 process": alone}))
+
+
+def write_pipeline(notebook: Namespace, path: str | Path = "my_pipeline.py") -> None:
+    """Write the learner's code, as it was last run, with all that it uses and a `main`."""
+    path = Path(path)
+    wanted = ["my_stages", "Stage", "execute", *STEPS, "train"]
+    if _say_what_is_missing(notebook, f"{path} was not written", *wanted):
+        return
+    try:
+        body = _module(notebook.get("In", []), wanted)
+    except ValueError as error:
+        print(f"{path} was not written: {error}")
+        return
+    if path.exists() and not _is_as_written(path):
+        print(f"{path} has changes of yours, so it was left alone. Move it, or give this cell another name.")
+        return
+    path.write_text(f"{STAMP}{_digest(body)}\n{body}", encoding="utf-8")
+    print(
+        f"Wrote {path}. In a terminal, in its folder:\n  torchrun --standalone --nproc-per-node 2 {path.name}"
+    )
+
+
+def _attempt(notebook: Namespace, name: str) -> Attempt:
+    try:
+        return Attempt(pickled(notebook[name], name), (), TIMEOUT)
+    except ValueError as error:
+        raise Wrong(str(error)) from None
+
+
+def _say_what_is_missing(notebook: Namespace, consequence: str, *names: str) -> bool:
+    missing = [name for name in names if name not in notebook or _is_unwritten(notebook[name])]
+    if missing:
+        print(f"{consequence}: first write and run {', '.join(missing)}.")
+    return bool(missing)
+
+
+def _is_unwritten(answer: object) -> bool:
+    functions = vars(answer).values() if isinstance(answer, type) else [answer]
+    codes = [function.__code__ for function in functions if hasattr(function, "__code__")]
+    return any("NotImplementedError" in code.co_names for code in codes)
+
+
+def _digest(body: str) -> str:
+    return hashlib.sha256(body.encode()).hexdigest()[:16]
+
+
+def _is_as_written(path: Path) -> bool:
+    stamp, _, body = path.read_text(encoding="utf-8", errors="replace").partition("\n")
+    return stamp == STAMP + _digest(body)
+
+
+def _module(cells: list[str], wanted: list[str]) -> str:
+    """The latest definitions of these names, each below the definitions that it uses."""
+    definitions = dict(each for cell in [*cells, IMPORTS] for each in _definitions(cell))
+    if lost := [name for name in wanted if name not in definitions]:
+        raise ValueError(f"this kernel's history has no cell that defines {', '.join(lost)}; run it again.")
+    seen: set[str] = set()
+    sources = IMPORTS.splitlines()
+
+    def add(name: str) -> None:
+        if name in definitions and name not in seen:
+            seen.add(name)
+            source = definitions[name]
+            _require_no_toolkit(name, source)
+            for used in _global_names(compile(source, name, "exec")):
+                add(used)
+            if source not in sources:
+                sources.append(source)
+
+    for name in wanted:
+        add(name)
+    imports = [source for source in sources if source.startswith(("import ", "from "))]
+    rest = [source for source in sources if source not in imports]
+    return "\n\n\n".join(["\n".join(imports), *rest, MAIN])
+
+
+def _definitions(cell: str) -> Iterator[tuple[str, str]]:
+    """Each name that the cell defines, imports or assigns, with the source of that statement."""
+    lines = cell.splitlines()
+    with suppress(SyntaxError):
+        for node in ast.parse(cell).body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                first = min(each.lineno for each in [node, *node.decorator_list])
+                yield node.name, "\n".join(lines[first - 1 : node.end_lineno])
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    yield alias.asname or alias.name.partition(".")[0], ast.unparse(node)
+            elif isinstance(node, ast.Assign | ast.AnnAssign):
+                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                    for part in ast.walk(target):
+                        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
+                            yield part.id, ast.unparse(node)
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _global_names(instruction.argval)
+
+
+def _require_no_toolkit(name: str, source: str) -> None:
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Attribute(ast.Name("bl"), used) if not _HOMES.get(used, "").startswith("models."):
+                raise ValueError(
+                    f"{name} uses bl.{used}, and the file takes only the model and its text from the toolkit."
+                )
