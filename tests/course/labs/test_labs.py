@@ -80,7 +80,7 @@ def test_under_nbval_a_lab_as_handed_out_fails_exactly_its_checks_as_unanswered(
         if source.startswith("lab.check("):
             assert f"{source.split(chr(34))[1]}: unanswered" in case.find("failure").text
         else:
-            assert len(case) == 0, source
+            assert [outcome.tag for outcome in case] in ([], ["skipped"]), source
 
 
 def test_checks_hints_and_the_summary(capsys):

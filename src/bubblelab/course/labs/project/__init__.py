@@ -26,8 +26,8 @@ EXERCISES = [
             "A receive puts its empty buffer among the results. Whoever uses an entry last pops it.",
         ],
         cases=[
-            {"ranks": 2, "microbatches": 1},
-            {"ranks": 3, "microbatches": 3},
+            {"ranks": 2, "microbatches": 1, "chunks": 1},
+            {"ranks": 3, "microbatches": 3, "chunks": 1},
             {"ranks": 3, "microbatches": 2, "chunks": 2},
             {"ranks": 2, "microbatches": 3, "chunks": 2, "flat": True},
         ],

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -53,6 +54,30 @@ def with_earlier_code(attempt: Attempt, stand_ins: StandIns, judge: Callable[[St
         f"This check goes on with stand-ins for your {' and '.join(stand_ins)}, and you lose no points here. "
         f"With your own earlier code it fails:\n{textwrap.indent(reason, '    ')}"
     )
+
+
+def is_for_show(attempt: Attempt) -> bool:
+    """`lab.show` runs a check with a subclass of Attempt, and drops the verdict."""
+    return type(attempt) is not Attempt
+
+
+def without_verdict(attempt: Attempt, run: Callable[[Attempt], None]) -> None:
+    """For `lab.show`: run the learner's own code, and say so if it does not finish."""
+    with closing(Attempt(attempt.answer, attempt.may_use, attempt.timeout)) as unwatched:
+        try:
+            run(unwatched)
+        except Unanswered:
+            print("It did not finish: it, or earlier code that it calls, is unanswered.")
+        except Wrong as wrong:
+            print(f"It did not finish. {wrong}")
+
+
+def _draw(trace: Trace) -> None:
+    from IPython.display import display  # here, because every worker that runs a check loads this module
+
+    from ....view.plots.timeline import plot
+
+    display(plot(trace))
 
 
 def expected_step(count: int, rows: int) -> tuple[Tensor, list[Tensor]]:
@@ -147,7 +172,17 @@ class StepCheck:
             else:
                 self.judged(attempt, stand_ins, Size(ranks, microbatches, chunks, 2 * microbatches + 1))
 
-        with_earlier_code(attempt, self.stand_ins, judge)
+        def draw(attempt: Attempt) -> None:
+            size = Size(ranks, microbatches, chunks, 2 * microbatches + 1)
+            steps = run_step(attempt, {}, size, self.deadlock, PACE.per_chunk(chunks))
+            print(f"The last rank returned {steps[-1].loss!r:.60}.")
+            if any(step.trace.events for step in steps):
+                _draw(Trace.join((step.trace for step in steps), self.name))
+
+        if is_for_show(attempt):
+            without_verdict(attempt, draw)
+        else:
+            with_earlier_code(attempt, self.stand_ins, judge)
 
     def judged(self, attempt: Attempt, stand_ins: StandIns, size: Size, pace: Costs | None = None) -> Trace:
         """The trace of a step whose messages, order and gradients are right."""
@@ -177,10 +212,6 @@ class StepCheck:
             raise expect.fault(f"{problem}\n{self.order}", trace)
 
     def show(self, attempt: Attempt) -> None:
-        from IPython.display import display
-
-        from ....view.plots.timeline import plot
-
         chunks = 2 if self.name == "interleaved" else 1
         microbatches = 2 if self.name == "naive" else 6
         size = Size(3, microbatches, chunks, microbatches)
@@ -188,9 +219,9 @@ class StepCheck:
             trace = self.judged(attempt, {}, size, PACE.per_chunk(chunks))
         except Wrong:
             print(f"This step ran with stand-ins for your {' and '.join(self.stand_ins)}.")
-            display(plot(self.judged(attempt, self.stand_ins, size, PACE.per_chunk(chunks))))
+            _draw(self.judged(attempt, self.stand_ins, size, PACE.per_chunk(chunks)))
             return
-        display(plot(trace))
+        _draw(trace)
         if self.name in ("gpipe", "1f1b"):
             print("Measured peak bytes of activations and messages, on ranks 0, 1 and 2:")
             print(f"  M =  6: {trace.peak_bytes}")
@@ -280,4 +311,10 @@ def check_train(attempt: Attempt, ranks: int, microbatches: int, chunks: int) ->
     def judge(stand_ins: StandIns) -> None:
         trained(attempt, stand_ins, size, steps=4, **options)
 
-    with_earlier_code(attempt, TRAINING_STAND_INS, judge)
+    def tell(attempt: Attempt) -> None:
+        print(f"The last rank returned {run_training(attempt, {}, size, steps=4, **options)!r:.200}.")
+
+    if is_for_show(attempt):
+        without_verdict(attempt, tell)
+    else:
+        with_earlier_code(attempt, TRAINING_STAND_INS, judge)

@@ -111,7 +111,7 @@ def compare_losses(notebook: Namespace) -> None:
     if _say_what_is_missing(notebook, "Nothing was trained", "Stage", "execute", "train", "interleaved_step"):
         return
     size = Size(ranks=3, microbatches=3, chunks=2, rows=24)
-    steps = 25
+    steps = 15
     try:
         with closing(_attempt(notebook, "train")) as attempt:
             losses = trained(attempt, {}, size, steps, step=notebook["interleaved_step"])

@@ -1,0 +1,157 @@
+"""What the project has beyond a lab: the strict link, the stand-ins, and the file that it writes."""
+
+import json
+import os
+import subprocess
+import sys
+
+import nbformat
+import pytest
+import torch
+from answers.project import notebook
+from helpers import ROOT
+from test_exercises import try_answer
+
+import bubblelab as bl
+from bubblelab.course.grading.grade import Rules, grade
+from bubblelab.course.labs.project import ending, link
+from bubblelab.course.notebook import parse
+
+BROKEN_STAGE = ("return x.grad", "return None")
+BROKEN_EXECUTOR = ("loss += result", "loss = result")
+
+
+def log(*calls):
+    """Each call is (verb, peer) or (verb, peer, place). All are waited for at the end."""
+    posts = [
+        link.Call(verb, number, peer, [1], "torch.float64", place[0] if place else number, "")
+        for number, (verb, peer, *place) in enumerate(calls)
+    ]
+    return posts + [post._replace(verb="wait") for post in posts]
+
+
+def test_the_strict_link_stops_crossing_sends_unless_they_are_ordered_or_batched():
+    first = log(("send", 1), ("recv", 1))
+    assert link.replay([first, log(("send", 0), ("recv", 0))]).count("a send to") == 2
+    assert link.replay([first, log(("recv", 0), ("send", 0))]) == ""
+    assert link.replay([log(("send", peer, 0), ("recv", peer, 0)) for peer in (1, 0)]) == ""
+
+
+def test_the_strict_link_stops_a_ring_in_which_no_two_sends_cross():
+    ring = [log(("send", (rank + 1) % 3), ("recv", (rank - 1) % 3)) for rank in range(3)]
+    assert link.replay(ring).count("a send to") == 3
+    assert link.replay([*ring[:2], log(("recv", 1), ("send", 0))]) == ""
+
+
+def test_the_solutions_ring_gets_through_the_strict_link_at_sizes_too_large_to_run():
+    names = notebook()
+    for ranks, microbatches, chunks in [(2, 8, 4), (4, 4, 2), (4, 12, 3), (8, 16, 2)]:
+        count = ranks * chunks
+        rows = [names["interleaved_actions"](rank, ranks, microbatches, chunks) for rank in range(ranks)]
+        assert bl.Schedule(rows) == bl.schedule("interleaved", ranks, microbatches, chunks)
+        logs = [[] for _ in rows]
+        for rank, calls in enumerate(logs):
+            posted = {}
+            for verb, action in names["in_one_order"](rows, rank, count):
+                if verb in ("send", "recv"):
+                    peer = (names["feeds"](action, count) if verb == "send" else action)[0] % ranks
+                    posted[action] = link.Call(verb, len(posted), peer, [1], "", len(posted), "")
+                if verb != "run":
+                    calls.append(posted[action]._replace(verb=verb))
+        assert link.replay(logs) == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "slip"),
+    [
+        ("gpipe_step", BROKEN_EXECUTOR),
+        pytest.param("naive_step", BROKEN_STAGE, marks=pytest.mark.slow),
+        pytest.param("train", BROKEN_EXECUTOR, marks=pytest.mark.slow),
+    ],
+)
+def test_a_slip_in_earlier_code_is_named_once_and_costs_nothing(name, slip, capsys):
+    try_answer("project", name, notebook(slip)[name])
+    assert capsys.readouterr().out.count("goes on with stand-ins") == 1
+
+
+@pytest.mark.slow
+def test_parts_3_and_4_earn_their_marks_with_parts_1_and_2_untouched():
+    submission = nbformat.read(ROOT / "labs" / "project.ipynb", as_version=4)
+    solved = nbformat.read(ROOT / "solutions" / "project.ipynb", as_version=4)
+    for cell, answer in zip(submission.cells, solved.cells):
+        if cell.id in ("one_f_one_b_step", "interleaved_step"):
+            cell.source = answer.source
+    marks = grade(parse("project.ipynb", json.dumps(submission).encode()), "project", Rules(0, 1, 60)).marks
+    assert [mark.points for mark in marks] == [0, 0, 0, 0, 3, 5]
+
+
+def test_the_closing_cells_of_an_untouched_lab_say_what_is_missing(tmp_path, capsys):
+    names = notebook(folder="labs")
+    ending.compare_bubbles(names)
+    ending.compare_losses(names)
+    ending.write_pipeline(names, tmp_path / "my_pipeline.py")
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 6 and all("first write and run Stage, execute" in line for line in lines)
+    assert not list(tmp_path.iterdir())
+
+
+def test_showing_a_step_gives_no_verdict(capsys):
+    bl.Lab("project", timeout=60).show("gpipe_step", notebook(BROKEN_EXECUTOR)["gpipe_step"], microbatches=1)
+    out = capsys.readouterr().out
+    assert "The last rank returned 5." in out and "Figure" in out
+
+
+def test_the_file_follows_the_notebook_until_the_learner_changes_it(tmp_path, capsys):
+    path = tmp_path / "my_pipeline.py"
+    names = notebook()
+    ending.write_pipeline(names, path)
+    names["In"].append(
+        "from math import inf\nUNUSED = 1\nLIMIT = inf\ndef gpipe_step(job):\n    return LIMIT"
+    )
+    ending.write_pipeline(names, path)
+    text = path.read_text()
+    assert text.index("from math import inf") < text.index("LIMIT = inf") < text.index("return LIMIT")
+    assert "UNUSED" not in text and "Lab" not in text and text.count("def gpipe_step") == 1
+
+    path.write_text(text + "# mine\n")
+    ending.write_pipeline(notebook(), path)
+    assert path.read_text() == text + "# mine\n"
+    assert "left alone" in capsys.readouterr().out
+
+
+def test_code_that_needs_the_toolkits_runtime_is_not_written(tmp_path, capsys):
+    ending.write_pipeline(notebook(("job.inputs.device", "bl.device()")), tmp_path / "my_pipeline.py")
+    assert "execute uses bl.device" in capsys.readouterr().out
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "schedule", ["interleaved", *(pytest.param(name, marks=pytest.mark.slow) for name in ("naive", "1f1b"))]
+)
+def test_the_file_trains_under_torchrun_like_one_process_and_without_the_runtime(schedule, tmp_path):
+    path = tmp_path / "my_pipeline.py"
+    ending.write_pipeline(notebook(), path)
+    with path.open("a") as file:
+        file.write("    import sys\n    assert 'bubblelab.runtime' not in sys.modules\n")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    done = subprocess.run(
+        [*torchrun, "--nproc-per-node=2", path, f"--schedule={schedule}", "--steps=3"],
+        capture_output=True,
+        text=True,
+        timeout=180,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+    )
+    assert done.returncode == 0, done.stderr
+
+    model = torch.nn.Sequential(*bl.gpt(blocks=4))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)
+    expected = []
+    for step in range(3):
+        inputs, targets = bl.text_batch(8, 32, step)
+        optimizer.zero_grad()
+        loss = bl.gpt_loss(model(inputs), targets)
+        loss.backward()
+        optimizer.step()
+        expected.append(loss.item())
+    found = [float(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("step")]
+    assert found == pytest.approx(expected, abs=1e-3)
