@@ -1,5 +1,6 @@
 """Handing the course out: init, release, Gradescope and nbgrader."""
 
+import csv
 import json
 import re
 import shutil
@@ -13,6 +14,7 @@ from helpers import ROOT
 
 from bubblelab.cli import main
 from bubblelab.course import labs
+from bubblelab.course.grading.grade import lab_of
 from bubblelab.course.notebook import parse
 
 
@@ -29,15 +31,15 @@ def test_init_never_overwrites(tmp_path):
 
 def test_an_edition_has_the_chosen_labs_with_their_seed_and_no_secret(tmp_path):
     edition = tmp_path / "edition"
-    options = ["--labs", "1", "3", "--seed", "7", "--hidden-seed", "987654321"]
+    options = ["--labs", "project", "1", "3", "--seed", "7", "--hidden-seed", "987654321"]
     assert main(["release", str(edition), *options, "--gradescope", str(tmp_path / "grader.zip")]) == 0
     notebooks = [parse(path.name, path.read_bytes()) for path in sorted((edition / "labs").iterdir())]
-    assert [(each.lab, each.seed) for each in notebooks] == [(1, 7), (3, 7)]
     assert all(
         json.loads(path.read_text())["metadata"]["bubblelab"]["edition"] for path in edition.glob("labs/*")
     )
+    assert [(each.lab, each.seed) for each in notebooks] == [(1, 7), (3, 7), ("project", 7)]
     start = (edition / "start.ipynb").read_text()
-    assert re.findall(r"labs/(\w+)", start.split("| lesson |")[1]) == ["01_naive", "03_1f1b"]
+    assert set(re.findall(r"labs/(\w+)", start)) == {"01_naive", "03_1f1b", "project"}
     everything = b"".join(path.read_bytes() for path in edition.rglob("*") if path.is_file())
     assert b"BEGIN SOLUTION" not in everything and b"987654321" not in everything
     assert "--nbval" in (edition / ".github" / "workflows" / "labs.yml").read_text()
@@ -58,6 +60,29 @@ def test_a_refused_release_writes_nothing(arguments, words, tmp_path, monkeypatc
     assert main(["release", *arguments.split()]) == 2
     assert words in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "source"),
+    [
+        ({"bubblelab": {"format": 1, "lab": "project"}}, ""),
+        ({}, "lab = bl.Lab('project', seed=0)"),
+        ({}, "def gpipe_step(job): ...\ndef interleaved_step(job): ..."),
+    ],
+)
+def test_the_project_is_known_by_its_metadata_its_set_up_or_its_names(metadata, source):
+    notebook = {"metadata": metadata, "cells": [{"cell_type": "code", "source": source}]}
+    assert lab_of(parse("mine.ipynb", json.dumps(notebook).encode())) == "project"
+
+
+@pytest.mark.slow
+def test_the_project_is_graded_beside_a_numbered_lab(tmp_path):
+    paths = [ROOT / "solutions/project.ipynb", ROOT / "labs/project.ipynb", ROOT / "labs/03_1f1b.ipynb"]
+    assert main(["grade", *map(str, paths), "--csv", str(tmp_path / "grades.csv"), "--timeout", "60"]) == 0
+    rows = csv.DictReader((tmp_path / "grades.csv").read_text().splitlines())
+    assert [(row["lab"], row["total"]) for row in rows] == [("project", "20"), ("project", "0"), ("3", "0")]
+    written = (tmp_path / "grades-written.md").read_text()
+    assert re.findall("^# (.*)", written, re.MULTILINE) == ["Lab 3", "Project"]
 
 
 @pytest.mark.slow

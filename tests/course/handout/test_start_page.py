@@ -56,6 +56,16 @@ def test_it_goes_on_from_the_furthest_lab_and_then_returns_to_what_was_skipped(w
     assert next_step(text).startswith("every exercise has passed")
 
 
+def test_the_projects_parts_follow_their_labs_and_one_may_be_skipped(work):
+    text = after_passing(work, 1, labs.exercises(1))
+    assert re.findall(r"\| \[lab (\d)\].*\[Part (\d)", text) == [(n, n) for n in "1234"]
+    assert next_step(text).startswith("write `Stage` in the project, [Part 1")
+    text = after_passing(work, "project", ["gpipe_step"])
+    assert "(1 of 2 passed)" in text and next_step(text).startswith("write `train` in the project, [Part 2")
+    text = after_passing(work, "project", ["gpipe_step", "train"])
+    assert "4 / 20" in text and next_step(text).startswith("read [lesson 3]")
+
+
 def test_damaged_files_leave_the_page_whole(work):
     progress_path(work / "labs", 2).write_text("{")
     (work / "notebooks" / "02_gpipe.ipynb").write_text("{")
