@@ -90,7 +90,7 @@ def _project(folder: Path) -> tuple[dict[int, Step], str]:
         advice = f"write `{left[0]}` in the project, {link}." if left else ""
         if names:
             parts[int(number)] = Step(link, status, left != names, not left, advice)
-    total = f"In {_link('the project', path)} you build your own pipeline; it stands at {_points(progress)}."
+    total = f"In {_link('the project', path)} ({_points(progress)}) you build your own pipeline."
     return parts, total
 
 
