@@ -30,7 +30,8 @@ def draw_opening(lab: nbformat.NotebookNode, name: str) -> None:
         ]
         if cell.outputs:
             return
-    raise ExtensionError(f"{name} draws no figure before its first exercise.")
+    if name != "labs/project":  # its figures are of the learner's own pipeline
+        raise ExtensionError(f"{name} draws no figure before its first exercise.")
 
 
 def add_opening(app: Sphinx, name: str, source: list[str]) -> None:

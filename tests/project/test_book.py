@@ -141,9 +141,10 @@ def test_pictures_keep_their_alt_text_labs_have_a_figure_and_solutions_stay_out(
 
     pictures = alts(site / "notebooks" / "03_1f1b.html")
     assert len(pictures) >= 5 and "Timeline by rank" in pictures[0]
-    for lab in ROOT.glob("labs/*.ipynb"):
+    for lab in ROOT.glob("labs/[0-9]*.ipynb"):
         (alt,) = alts(site / "labs" / f"{lab.stem}.html")
         assert len(alt.split()) > 5
+    assert "Part 4" in (site / "labs" / "project.html").read_text()
     assert not list(site.rglob("solutions")) and not list(site.rglob("course/labs/*.py"))
 
 
