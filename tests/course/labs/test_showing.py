@@ -47,4 +47,4 @@ def test_every_exercise_can_be_shown(number, capsys):
     for name in labs.exercises(number):
         names["lab"].show(name, names[name])
         text = capsys.readouterr().out
-        assert ("and returned" in text or "ended with" in text) and "did not finish" not in text, text
+        assert " returned " in text and "did not finish" not in text, text

@@ -7,7 +7,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from inspect import signature
 from types import FunctionType
@@ -19,7 +19,6 @@ from torch.optim import Optimizer
 
 from ...analysis.costs import Costs
 from ...analysis.simulation import simulate
-from ...analysis.trace import Trace
 from ...runtime.processes.pool import Pool
 from ...schedules.actions import Action, ScheduleError
 from ...schedules.schedule import Schedule
@@ -60,10 +59,6 @@ def show_case(exercise: Exercise, answer: bytes, case: Case, timeout: float) -> 
     if watched.mishap:
         print(f"It did not finish. {watched.mishap}")
     _draw_if_schedule(watched.returned, case)
-    if watched.traces and kernel.shell():
-        from ...view.plots.timeline import plot  # here, because workers load this module
-
-        kernel.show(plot(Trace.join(watched.traces, "Yours")))
 
 
 class Enough(Exception):
@@ -76,7 +71,6 @@ class Watched(Attempt):
 
     started: bool = False
     returned: object = None  # by a plain call
-    traces: list[Trace] = field(default_factory=list)  # one for each rank, if the check records the step
     mishap: Wrong | None = None  # a crash, a deadlock or a time-out
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
@@ -84,8 +78,7 @@ class Watched(Attempt):
         raise Enough
 
     def launch(self, script: Callable[[Any, int, int], Any], ranks: int, deadlock: str = "") -> list[Any]:
-        traces = [getattr(result, "trace", None) for result in super().launch(script, ranks)]
-        self.traces = [trace for trace in traces if isinstance(trace, Trace) and trace.events]
+        super().launch(script, ranks)
         raise Enough
 
     def _on(self, pool: Pool[None], script: Callable, deadlock: str = "") -> list[Any]:
@@ -105,10 +98,7 @@ def _narrated(script: Callable, answer: Answer, rank: int, ranks: int) -> Any:
     """In a worker. What it prints reaches the notebook rank by rank."""
     narrator = Narrator(f"Rank {rank}: " if ranks > 1 else "")
     with suppress(Wrong):  # a verdict
-        result = script(narrator.watching(answer, "Your answer"), rank, ranks)
-        if not narrator.calls:  # the script ran a copy of its own
-            _say(f"Rank {rank} ended with {_brief(result)}")
-        return result
+        return script(narrator.watching(answer, "Your answer"), rank, ranks)
 
 
 @dataclass
@@ -162,9 +152,6 @@ def _brief(value: object) -> str:
             return f"[{items}]" if isinstance(value, list) else f"({items})"
         case Action():
             return str(value)
-        case tuple() if hasattr(value, "_asdict"):
-            fields = value._asdict().items()
-            return ", ".join(f"{name}={_brief(each)}" for name, each in fields if not isinstance(each, Trace))
         case Mapping():
             return "{" + ", ".join(f"{key!r}: {_brief(each)}" for key, each in value.items()) + "}"
         case _ if callable(value) or type(value).__repr__ is object.__repr__ or isinstance(value, Optimizer):
