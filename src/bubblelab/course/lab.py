@@ -168,7 +168,7 @@ def is_stub(answer: object) -> bool:
     """Seen without starting a process, so that an untouched lab answers at once."""
     if isinstance(answer, type):
         methods = [each for each in vars(answer).values() if isinstance(each, FunctionType)]
-        return bool(methods) and all(map(is_stub, methods))
+        return any(map(is_stub, methods))
     code = getattr(answer, "__code__", None)
     return code is not None and code.co_names == ("NotImplementedError",) and len(code.co_code) < 40
 

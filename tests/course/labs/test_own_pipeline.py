@@ -14,6 +14,7 @@ from test_exercises import try_answer
 
 import bubblelab as bl
 from bubblelab.course.grading.grade import Rules, grade
+from bubblelab.course.lab import is_stub
 from bubblelab.course.labs.project import ending, link
 from bubblelab.course.notebook import parse
 
@@ -93,6 +94,11 @@ def test_the_closing_cells_of_an_untouched_lab_say_what_is_missing(tmp_path, cap
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 6 and all("first write and run Stage, execute" in line for line in lines)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_stage_with_only_its_given_constructor_is_seen_as_unanswered():
+    assert is_stub(notebook(folder="labs")["Stage"])
+    assert not is_stub(notebook()["Stage"])
 
 
 def test_showing_a_step_gives_no_verdict(capsys):

@@ -10,10 +10,11 @@ from types import CodeType
 from typing import Any
 
 from .... import _HOMES
+from ....analysis.costs import Costs
 from ....runtime.processes.pickling import pickled
 from ...checking.attempt import Attempt
 from ...exercise import Wrong
-from .checks import GPIPE, INTERLEAVED, NAIVE, ONE_F_ONE_B, PACE, trained
+from .checks import GPIPE, INTERLEAVED, NAIVE, ONE_F_ONE_B, trained
 from .trial import Size, one_process_losses
 
 Namespace = Mapping[str, Any]  # the notebook's globals()
@@ -25,6 +26,7 @@ STEPS = {
     "interleaved_step": INTERLEAVED,
 }
 TIMEOUT = 60  # seconds
+PACE = Costs(forward=0.1, backward=0.2)  # seconds: slow, so that the cost of messages is small beside it
 STAMP = "# Written by the project's notebook, which replaces this file only while it is unchanged: "
 MAIN = """def main():
     steps = {
