@@ -1,4 +1,9 @@
-"""Draw each lab's opening figure. labs/ is stored without outputs, so its first cells run here."""
+"""Draw each lab's opening figure. labs/ is stored without outputs, so its first cells run here.
+
+Also keep the links to the project's parts working.
+"""
+
+import re
 
 import nbformat
 from IPython.core.interactiveshell import InteractiveShell
@@ -41,5 +46,13 @@ def add_opening(app: Sphinx, name: str, source: list[str]) -> None:
         source[0] = nbformat.writes(lab)
 
 
+def rename_anchors(app: Sphinx, name: str, source: list[str]) -> None:
+    """A heading that JupyterLab calls #Part-3.-1F1B is #part-3-1f1b in the book."""
+    source[0] = re.sub(
+        r"(?<=\.ipynb#)[^)\s]+(?=\))", lambda anchor: re.sub(r"[^\w-]", "", anchor[0].lower()), source[0]
+    )
+
+
 def setup(app: Sphinx) -> None:
+    app.connect("source-read", rename_anchors)
     app.connect("source-read", add_opening, priority=100)  # before book.pictures reads the outputs
