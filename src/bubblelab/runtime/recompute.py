@@ -10,7 +10,7 @@ from torch import nn
 from ..analysis.costs import Costs
 from .chunk import Chunk, Graph
 from .comm.messages import Message
-from .devices import device
+from .random_state import RandomState, kept_random_state
 
 Rerun = Callable[[Any], Any]
 
@@ -37,16 +37,12 @@ def snapshot(layers: nn.Module) -> Rerun:
 
     So dropout draws the same mask again, and BatchNorm's running statistics are updated only once.
     """
-    gpus = [device()] if device().type == "cuda" else []
-    cpu_state = torch.get_rng_state()
-    gpu_states = [torch.cuda.get_rng_state(gpu) for gpu in gpus]
+    state = RandomState.capture()
     buffers = {name: buffer.clone() for name, buffer in layers.named_buffers()}
 
     def rerun(value: Any) -> Any:
-        with torch.random.fork_rng(devices=gpus):
-            torch.set_rng_state(cpu_state)
-            for gpu, state in zip(gpus, gpu_states):
-                torch.cuda.set_rng_state(state, gpu)
+        with kept_random_state():
+            state.restore()
             return torch.func.functional_call(layers, buffers, (value,)) if buffers else layers(value)
 
     return rerun

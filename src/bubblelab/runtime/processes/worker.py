@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ..devices import Hardware, join_group
+from ..random_state import seed_generators
 from .failures import Failure, Status
 from .output import redirect
 from .pickling import pickled
@@ -90,8 +91,6 @@ def _join(rank: int, setup: Setup) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     torch.set_default_dtype(setup.dtype)
-    torch.default_generator.manual_seed(setup.seed + rank)
-    if setup.hardware.gpus:
-        torch.cuda.manual_seed_all(setup.seed + rank)
     store = dist.FileStore(str(setup.folder / "store"), setup.ranks)  # a file, so no port can collide
     join_group(setup.hardware, rank, store=store, rank=rank, world_size=setup.ranks)
+    seed_generators(setup.seed + rank)
