@@ -1,17 +1,19 @@
 """A model cut across processes that stay alive from step to step. This is the caller's side."""
 
 import math
+import shutil
+import tempfile
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence, Sized
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ..analysis.costs import Costs
 from ..analysis.simulation import simulate
@@ -19,18 +21,23 @@ from ..analysis.trace import Trace
 from ..arguments import require_count, require_positive, takes
 from ..schedules.schedule import Schedule
 from ..schedules.validation import validate
+from . import rescue
 from .batches import split_batch
 from .comm.transfer_order import Program, order_transfers
+from .fit import Batch, fit
+from .interrupts import Interrupts
 from .loss import LossFn, LossWeight
+from .optimizer import MakeOptimizer, MakeScheduler
+from .optimizer_state import OptimizerState
 from .placement import Layer, checked_layers, cut, find_ties, layer_number
 from .processes import torchrun
+from .processes.failures import WorkerError
 from .processes.pickling import pickled
 from .processes.pool import Pool, current_seed
 from .processes.torchrun import TorchrunPool
 from .rank import Rank, RankBatch, RankOptions, RankResult
 from .recompute import with_recomputation
 from .recording.recorder import require_pace
-from .weights import MakeOptimizer
 
 T = TypeVar("T")
 
@@ -52,6 +59,7 @@ class Pipeline:
 
     The processes start with the first batch, once that too has been checked, and end with the `with` block.
     They work on copies, so the caller's layers stay as they were; `state_dict` brings the weights back.
+    If an error or an interrupt ends the block, `state_dict` still works after it.
 
     Args:
         layers: Modules that run one after another, as in nn.Sequential. In place of one, a function of no
@@ -60,6 +68,9 @@ class Pipeline:
         schedule: Gives the number of ranks and of micro-batches, and each rank's order of actions.
         optimizer: A function of a list of parameters, such as `lambda p: torch.optim.AdamW(p, lr=1e-3)`.
             Each rank calls it with its own. Without one, there is no `step`, `update` or `fit`.
+            To choose groups by name, use `p.named_parameters()`.
+        scheduler: A function of that optimizer, such as `lambda o: CosineAnnealingLR(o, 100)`. It steps after
+            every update; ReduceLROnPlateau is given that update's loss.
         clip: The greatest norm of the whole model's gradient. A larger gradient is scaled down to it.
         cuts: Where each virtual stage begins, and the last ends: [0, 2, 6] gives the first stage two layers
             and the second four. By default the layers are shared out evenly.
@@ -83,6 +94,7 @@ class Pipeline:
         schedule: Schedule,
         optimizer: MakeOptimizer | None = None,
         *,
+        scheduler: MakeScheduler | None = None,
         clip: float | None = None,
         cuts: Sequence[int] | None = None,
         tied: Iterable[Sequence[str]] = (),
@@ -99,6 +111,7 @@ class Pipeline:
         require_positive("clip", clip)
         require_positive("timeout", timeout)
         _require_functions(loss_fn, optimizer, loss_weight)
+        _require_scheduler(scheduler, optimizer)
         if autocast not in (None, torch.bfloat16):
             raise ValueError(
                 f"autocast must be torch.bfloat16 or None (float16 needs loss scaling); got {autocast!r}."
@@ -113,6 +126,7 @@ class Pipeline:
             loss_fn=loss_fn,
             loss_weight=loss_weight,
             optimizer=optimizer,
+            scheduler=scheduler,
             clip=clip,
             parts=parts,
             ties=find_ties(self._layers, tied, parts, schedule),
@@ -127,45 +141,39 @@ class Pipeline:
         self._timeout = timeout
         self._pool: Pool[Rank] | TorchrunPool[Rank] | None = None
         self._closed = False
+        self._interrupts = Interrupts()
+        self._block = ExitStack()  # what ends with the `with` block
+        self._rescued: Path | None = None  # where the weights went, if an error ended that block
+        self._updates = 0  # skipped ones too
 
     def step(self, inputs: Any, targets: Any, lr: float | None = None) -> Result:
         """`backward`, then `update`, in one round trip to the workers."""
         self._require_optimizer()
-        return self._run_batch(partial(Rank.step, lr=_as_float(lr)), inputs, targets)
+        return self._step(inputs, targets, self._checked_lr(lr))
 
     def backward(self, inputs: Any, targets: Any, scale: float = 1.0) -> Result:
         """Run the schedule on one batch, and add the gradients of `scale` times its loss to those so far."""
-        return self._run_batch(Rank.backward, inputs, targets, float(scale))
+        with self._uninterrupted():
+            return self._run_batch(Rank.backward, inputs, targets, float(scale))
 
     def update(self, lr: float | None = None) -> float | None:
         """Clip, step the optimizer and clear the gradients. With `clip`, returns their norm before it."""
         self._require_optimizer()
-        norms = self._on_every_rank(partial(Rank.update, lr=_as_float(lr)))
-        return norms[0]
+        job = partial(Rank.update, lr=self._checked_lr(lr))
+        with self._uninterrupted():
+            return self._after_update(self._on_every_rank(job)[0])
 
     def evaluate(self, inputs: Any, targets: Any) -> Result:
         """Forwards only, in eval mode, keeping no activations."""
-        return self._run_batch(Rank.evaluate, inputs, targets)
+        with self._uninterrupted():
+            return self._run_batch(Rank.evaluate, inputs, targets)
 
-    def fit(
-        self, batches: Iterable[tuple[Any, Any]], accumulate: int = 1, progress: bool = True
-    ) -> list[float]:
+    def fit(self, batches: Iterable[Batch], accumulate: int = 1, progress: bool = True) -> list[float]:
         """One update for every `accumulate` batches of (inputs, targets). Returns each update's mean loss."""
         self._require_optimizer()
         accumulate = require_count("accumulate", accumulate)
-        updates = math.ceil(len(batches) / accumulate) if isinstance(batches, Sized) else None
-        remaining = iter(batches)
-        losses = []
-        with tqdm(total=updates, unit="step", disable=not (progress and torchrun.is_lead())) as bar:
-            while group := list(islice(remaining, accumulate)):
-                scale = 1 / len(group)
-                *earlier, (inputs, targets) = group
-                results = [self.backward(x, y, scale) for x, y in earlier]
-                results.append(self._run_batch(partial(Rank.step, lr=None), inputs, targets, scale))
-                losses.append(scale * sum(result.loss for result in results))
-                bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
-                bar.update()
-        return losses
+        with self._ranks_stopping_together():
+            return fit(self._train_on, batches, accumulate, progress)
 
     def grads(self) -> dict[str, Tensor | None]:
         """The gradients so far, named as nn.Sequential(*layers) names them; a tied weight's are summed."""
@@ -180,16 +188,28 @@ class Pipeline:
 
     def state_dict(self) -> OrderedDict[str, Any]:
         """The whole model's weights and buffers on the CPU, for nn.Sequential(*layers).load_state_dict."""
+        if self._rescued:
+            return OrderedDict(_in_layer_order(rescue.weights(self._rescued)))
         return OrderedDict(self._gather(lambda rank: rank.weights.state_dict()))
 
     def optimizer_state(self) -> dict[str, dict]:
-        """The optimizer's state for each parameter, by name, so that it suits any S, v and schedule."""
-        return dict(self._gather(lambda rank: rank.weights.optimizer_state()))
+        """The optimizer's state for each parameter, by name, so that it suits any S, v and schedule.
+
+        The groups' settings and the scheduler's progress go with it, also through torch.save.
+        """
+        if self._rescued:
+            states = rescue.optimizer_states(self._rescued)
+        else:
+            states = self._on_every_rank(lambda rank: rank.weights.optimizer.state())
+        return OptimizerState.join(states).to_dict()
 
     def load_optimizer_state(self, state: dict[str, dict]) -> None:
         """Take up what `optimizer_state` returned, from this pipeline or one that was cut otherwise."""
         self._require_optimizer()
-        self._on_every_rank(lambda rank: rank.weights.load_optimizer_state(state))
+        saved = OptimizerState.from_dict(state)
+        shapes = dict(self._gather(lambda rank: rank.weights.optimizer.trained_shapes()))
+        saved.check(shapes, has_scheduler=self._options.scheduler is not None)
+        self._on_every_rank(lambda rank: rank.weights.optimizer.load(saved))
 
     def close(self) -> None:
         """End the workers, and with them the weights that they hold."""
@@ -198,10 +218,91 @@ class Pipeline:
             self._pool.close()
 
     def __enter__(self) -> Self:
+        self._block.enter_context(self._ranks_stopping_together())
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._block:
+            failed = isinstance(error, Exception | KeyboardInterrupt)
+            try:
+                if error and failed and self._pool and self._options.optimizer and not self._closed:
+                    self._rescue(error)
+            finally:
+                # Under torchrun there is no worker to end, and the files may be on several machines.
+                if not (failed and isinstance(self._pool, TorchrunPool)):
+                    self.close()
+
+    def _rescue(self, error: BaseException) -> None:
+        """Have each rank save its weights before it ends, and add to the error how to get them."""
+        assert self._pool
+        folder = Path(tempfile.mkdtemp(prefix="bubblelab-weights-"))
+        try:
+            if isinstance(self._pool, TorchrunPool):  # other ranks may not have come here, so wait for none
+                assert self._pool.resident
+                rescue.save(self._pool.resident, folder)
+            else:
+                self._on_every_rank(partial(rescue.save, folder=folder))
+                self._rescued = folder
+        except Exception as cause:
+            shutil.rmtree(folder, ignore_errors=True)
+            if self._updates:
+                error.add_note(f"The weights could not be kept: {cause}")
+        else:
+            error.add_note(rescue.advice(folder))
+
+    def _uninterrupted(self) -> AbstractContextManager[None]:
+        """With no optimizer there is no training to lose, so an interrupt ends the workers at once."""
+        return self._interrupts.deferred() if self._options.optimizer else nullcontext()
+
+    def _ranks_stopping_together(self) -> AbstractContextManager[None]:
+        """Under torchrun, a rank that stopped between two calls would leave the others in the next."""
+        return (
+            self._interrupts.noted() if self._options.optimizer and torchrun.world_size() else nullcontext()
+        )
+
+    def _step(self, inputs: Any, targets: Any, lr: float | None, scale: float = 1.0) -> Result:
+        with self._uninterrupted():
+            result = self._run_batch(partial(Rank.step, lr=lr), inputs, targets, scale)
+            return replace(result, grad_norm=self._after_update(result.grad_norm))
+
+    def _train_on(self, group: list[Batch]) -> float:
+        """One update of `fit`. Returns the mean of the batches' losses."""
+        scale = 1 / len(group)
+        *earlier, last = group
+        with self._uninterrupted():
+            try:
+                results = [self._run_batch(Rank.backward, *batch, scale) for batch in earlier]
+                results.append(self._step(*last, None, scale))
+            except Exception:
+                if earlier:
+                    with suppress(RuntimeError):  # the workers may have ended
+                        self._on_every_rank(lambda rank: rank.weights.drop_grads())
+                raise
+        return scale * sum(result.loss for result in results)
+
+    def _after_update(self, norm: float | None) -> float | None:
+        """Say why, if the ranks made no update. Returns the norm if the caller asked for clipping."""
+        self._updates += 1
+        if norm is not None and not math.isfinite(norm):
+            errors = self._on_every_rank(lambda rank: rank.weights.optimizer.scheduler_error)
+            if error := next(filter(None, errors), None):
+                kind = type(error).__name__
+                raise WorkerError(f"The scheduler has no rate for this update. {kind}: {error}", kind)
+            warnings.warn(
+                f"Update {self._updates} was skipped, because the gradient's norm is {norm}. The weights are "
+                "as they were; look for NaN or infinity in the batch, or lower the learning rate.",
+                stacklevel=4,
+            )
+        return None if self._options.clip is None else norm
+
+    def _checked_lr(self, lr: float | None) -> float | None:
+        if lr is None:
+            return None
+        if self._options.scheduler:
+            raise ValueError("This pipeline's scheduler sets the learning rate; give lr= or scheduler=.")
+        if not math.isfinite(lr):
+            raise ValueError(f"lr must be a finite number; got {lr}.")
+        return float(lr)
 
     def _run_batch(
         self, method: Callable[..., RankResult], inputs: Any, targets: Any, scale: float = 1.0
@@ -223,13 +324,13 @@ class Pipeline:
         return Result(loss, trace, grad_norm=results[last].grad_norm)
 
     def _on_every_rank(self, job: Callable[[Rank], T]) -> list[T]:
-        pool = self._started_pool()
-        return pool.run([job for _ in pool.local_ranks], self._timeout, "The argument")
+        with self._uninterrupted():
+            pool = self._started_pool()
+            return pool.run([job for _ in pool.local_ranks], self._timeout, "The argument")
 
     def _gather(self, job: Callable[[Rank], dict[str, T]]) -> list[tuple[str, T]]:
         """Every rank's named values, in the order of the layers."""
-        items = [item for part in self._on_every_rank(job) for item in part.items()]
-        return sorted(items, key=lambda item: layer_number(item[0]))
+        return _in_layer_order(self._on_every_rank(job))
 
     def _started_pool(self) -> Pool[Rank] | TorchrunPool[Rank]:
         if self._closed:
@@ -268,8 +369,19 @@ class Pipeline:
             raise ValueError("This pipeline has no optimizer; give optimizer=lambda p: torch.optim.AdamW(p).")
 
 
-def _as_float(lr: float | None) -> float | None:
-    return None if lr is None else float(lr)
+def _in_layer_order(ranks: list[dict[str, T]]) -> list[tuple[str, T]]:
+    items = [item for named in ranks for item in named.items()]
+    return sorted(items, key=lambda item: layer_number(item[0]))
+
+
+def _require_scheduler(scheduler: object, optimizer: object) -> None:
+    if scheduler is not None and not takes(scheduler, 1):
+        raise ValueError(
+            "scheduler must be a function of the optimizer, such as lambda o: StepLR(o, 10), because each "
+            f"rank builds its own; got one {type(scheduler).__name__}."
+        )
+    if scheduler is not None and optimizer is None:
+        raise ValueError("A scheduler needs an optimizer; give optimizer=lambda p: torch.optim.AdamW(p).")
 
 
 def _require_functions(loss_fn: object, optimizer: object, loss_weight: object) -> None:

@@ -19,10 +19,11 @@ from .comm.transport import Transport
 from .devices import device
 from .executor import execute
 from .loss import Loss, LossFn, LossWeight
+from .optimizer import MakeOptimizer, MakeScheduler
 from .placement import Layer, Tie
 from .recompute import RecomputingChunk
 from .recording.recorder import StepRecorder
-from .weights import MakeOptimizer, Weights
+from .weights import Weights
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class RankOptions:
     loss_fn: LossFn
     loss_weight: LossWeight | None
     optimizer: MakeOptimizer | None
+    scheduler: MakeScheduler | None
     clip: float | None
     parts: list[range]  # the layers of each virtual stage
     ties: list[Tie]
@@ -64,7 +66,7 @@ class Rank:
         self.options = options
         self.headers = HeaderChannel()
         let_network_threads_wait()
-        self.weights = Weights(layers, options.ties, options.seed, options.optimizer)
+        self.weights = Weights(layers, options.ties, options.seed, options.optimizer, options.scheduler)
         self.stages = {
             stage: nn.Sequential(*(self.weights.model.get_submodule(str(number)) for number in part))
             for stage, part in enumerate(options.parts)
@@ -79,9 +81,11 @@ class Rank:
 
     def backward(self, batch: RankBatch) -> RankResult:
         with torch.enable_grad():
-            return self._run(self.program, batch, RecomputingChunk if self.options.recompute else Chunk)
+            result = self._run(self.program, batch, RecomputingChunk if self.options.recompute else Chunk)
+        self.weights.loss += batch.scale * (result.loss or 0)  # ReduceLROnPlateau follows it
+        return result
 
-    def update(self, lr: float | None) -> float | None:
+    def update(self, lr: float | None) -> float:
         return self.weights.update(self.options.clip, lr)
 
     def evaluate(self, batch: RankBatch) -> RankResult:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor, nn
+
 from ..schedules.schedule import Schedule
 from .loss import LossFn
 from .pipeline import Pipeline, Result
@@ -17,10 +19,25 @@ def run_step(
     """The loss and gradients of `loss_fn(nn.Sequential(*layers)(inputs), targets)`, and the step's trace.
 
     `options` are Pipeline's: cuts, pace, recompute, loss_weight and the rest. Memory is measured by default.
+    With `clip`, the gradients are clipped, and `grad_norm` is their norm before it.
     """
+    for name in ("optimizer", "scheduler"):
+        if options.get(name) is not None:
+            raise ValueError(f"run_step updates no weights, so it takes no {name}; use bl.Pipeline to train.")
     with Pipeline(layers, loss_fn, schedule, **{"memory": True, **options}) as pipeline:
         result = pipeline.backward(inputs, targets)
         result = replace(result, grads=pipeline.grads())
+    if options.get("clip") is not None:
+        grads = [grad for grad in result.grads.values() if grad is not None]
+        result = replace(result, grad_norm=_clip(grads, options["clip"]))
     if result.trace.kind == "measured" and "CPU" in result.trace.device:
         warn_if_crowded(schedule.stages)
     return result
+
+
+def _clip(grads: list[Tensor], limit: float) -> float:
+    """Scale `grads` in place, as clip_grad_norm_ would. Returns their norm before."""
+    norm = nn.utils.get_total_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
+    for grad in grads:
+        grad.mul_((limit / (norm + 1e-6)).clamp(max=1))
+    return float(norm)

@@ -1,7 +1,8 @@
 """One rank's layers and parameters, and what must be agreed with other ranks to update them."""
 
+import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,16 +10,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .devices import device
+from .optimizer import MakeOptimizer, MakeScheduler, RankOptimizer, on_cpu
 from .placement import Layer, Tie
-
-MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 
 class Weights:
     """Parameters go by their names in the whole nn.Sequential; a tied one by its first name."""
 
     def __init__(
-        self, layers: dict[int, Layer], ties: list[Tie], seed: int, make: MakeOptimizer | None
+        self,
+        layers: dict[int, Layer],
+        ties: list[Tie],
+        seed: int,
+        make: MakeOptimizer | None,
+        make_scheduler: MakeScheduler | None,
     ) -> None:
         self.model = nn.Sequential(OrderedDict((str(n), _build(n, layers[n], seed)) for n in sorted(layers)))
         self.model.to(device())
@@ -26,9 +31,9 @@ class Weights:
         self.copies: set[str] = set()  # tied weights that an earlier rank answers for
         first_names = self._tie(ties)
         self.parameters = {first_names.get(name, name): p for name, p in self.model.named_parameters()}
-        self.optimizer: torch.optim.Optimizer | None = None
-        if make and self.parameters:
-            self.optimizer = _checked_optimizer(make(list(self.parameters.values())))
+        self.optimizer = RankOptimizer(self.parameters, make, make_scheduler)
+        self.loss = 0.0  # whose gradients have been gathered so far, on the rank that computes it
+        self._statistics = self._copy_statistics()
 
     def tensors(self) -> Iterator[Tensor]:
         """The parameters and buffers, which are no activations."""
@@ -36,38 +41,37 @@ class Weights:
         yield from self.model.buffers()
 
     def grads(self) -> dict[str, Tensor | None]:
-        return _on_cpu({name: parameter.grad for name, parameter in self.parameters.items()})
+        return on_cpu({name: parameter.grad for name, parameter in self.parameters.items()})
 
-    def update(self, clip: float | None, lr: float | None) -> float | None:
-        """Sum the tied gradients, clip, step and forget the gradients. Returns the norm, if it was needed."""
+    def update(self, clip: float | None, lr: float | None, spoiled: bool = False) -> float:
+        """Sum the tied gradients, clip, step and forget the gradients. Returns their norm before clipping.
+
+        If that is not finite, no rank steps. A rank whose gradients are `spoiled` makes it NaN.
+        """
         for parameter, group in self.shared:
             _sum_grad(parameter, group)
-        norm = None if clip is None else self._clip(clip)
-        if self.optimizer:
-            if lr is not None:
-                for settings in self.optimizer.param_groups:
-                    settings["lr"] = lr
-            self.optimizer.step()
+        squared = math.nan if spoiled or self.optimizer.scheduler_error else self._squared_norm()
+        totals = torch.tensor([squared, self.loss], dtype=torch.float64, device=device())
+        dist.all_reduce(totals)
+        norm, loss = totals[0].sqrt(), float(totals[1])
+        if norm.isfinite():
+            if clip is not None:
+                nn.utils.clip_grads_with_norm_(self.parameters.values(), clip, norm)
+            self.optimizer.step(lr, loss)
+            self._statistics = self._copy_statistics()
+        else:
+            for buffer, before in self._statistics:
+                buffer.copy_(before)
+        self.drop_grads()
+        return float(norm)
+
+    def drop_grads(self) -> None:
         self.model.zero_grad()
-        return norm
+        self.optimizer.zero_grad()
+        self.loss = 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return _on_cpu(self.model.state_dict())
-
-    def optimizer_state(self) -> dict[str, dict]:
-        """By parameter name, so that it can be loaded under any other cut."""
-        saved = self.optimizer.state_dict()["state"] if self.optimizer else {}
-        return {name: _on_cpu(saved[n]) for n, name in enumerate(self._optimized_names()) if n in saved}
-
-    def load_optimizer_state(self, states: dict[str, dict]) -> None:
-        if self.optimizer:
-            mine = {n: states[name] for n, name in enumerate(self._optimized_names()) if name in states}
-            self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": mine})
-
-    def _optimized_names(self) -> list[str]:
-        names = {id(parameter): name for name, parameter in self.parameters.items()}
-        groups = self.optimizer.param_groups if self.optimizer else []
-        return [names[id(parameter)] for group in groups for parameter in group["params"]]
+        return on_cpu(self.model.state_dict())
 
     def _tie(self, ties: list[Tie]) -> dict[str, str]:
         """Make each tie one parameter on this rank, with the first holder's values on every rank."""
@@ -92,27 +96,19 @@ class Weights:
                     self.copies.add(tie.names[0])
         return first_names
 
-    def _clip(self, limit: float) -> float:
+    def _squared_norm(self) -> float:
         own = [
             p.grad for name, p in self.parameters.items() if p.grad is not None and name not in self.copies
         ]
         dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in own]
-        squared = nn.utils.get_total_norm(dense).double().square().to(device())
-        dist.all_reduce(squared)
-        nn.utils.clip_grads_with_norm_(self.parameters.values(), limit, squared.sqrt())
-        return float(squared.sqrt())
+        wide = [grad.float() if grad.dtype == torch.float16 else grad for grad in dense]  # or it overflows
+        return float(nn.utils.get_total_norm(wide).double().square())
 
-
-def _on_cpu(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value.cpu() if isinstance(value, Tensor) else value for name, value in values.items()}
-
-
-def _checked_optimizer(optimizer: object) -> torch.optim.Optimizer:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise ValueError(f"optimizer must return a torch optimizer; it returned {optimizer!r:.60}")
-    if isinstance(optimizer, torch.optim.LBFGS):
-        raise ValueError("LBFGS searches over all weights at once, and no stage has them all; use another")
-    return optimizer
+    def _copy_statistics(self) -> list[tuple[Tensor, Tensor]]:
+        """A NaN in a batch reaches a BatchNorm's running statistics in the forward, before any update."""
+        norms = [module for module in self.model.modules() if getattr(module, "track_running_stats", False)]
+        buffers = [buffer for module in norms for buffer in module.buffers()]
+        return [(buffer, buffer.clone()) for buffer in buffers if not nn.parameter.is_lazy(buffer)]
 
 
 def _build(number: int, layer: Layer, seed: int) -> nn.Module:

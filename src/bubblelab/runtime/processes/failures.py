@@ -29,7 +29,7 @@ class WorkerError(RuntimeError):
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of the launcher's own frames."""
-        return [f"WorkerError: {self}"]
+        return [f"WorkerError: {self}", *getattr(self, "__notes__", [])]
 
 
 class Failure(NamedTuple):
