@@ -4,12 +4,15 @@ import codecs
 import glob
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+from .legacy_text import fits_one_language, holds_utf8, is_garbled
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_JSON_BYTES = 16 * 2**20
@@ -48,10 +51,31 @@ def decode(data: bytes, name: str) -> str:
             text = data.decode(encoding).lstrip("\ufeff").rstrip("\x1a")
         except UnicodeError:
             continue
+        if encoding == "cp1252" and holds_utf8(data):
+            continue
         start = text[:4096].encode()
         if "\0" not in text and len(start.translate(None, CONTROL)) >= 0.98 * len(start):
+            if encoding == "cp1252":
+                _check_western(text, name)
             return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise ValueError(f"{name} is not plain text, or is damaged; save it as text in UTF-8.")
+    raise ValueError(
+        f"{name} is not plain text, is damaged, or is in an encoding other than Unicode and Windows-1252; "
+        "save it as text in UTF-8."
+    )
+
+
+def _check_western(text: str, name: str) -> None:
+    if is_garbled(text):
+        raise ValueError(
+            f"{name} is in an encoding other than Unicode and Windows-1252, such as Windows-1250 or 1251; "
+            "save it as UTF-8."
+        )
+    if not fits_one_language(text):
+        warnings.warn(
+            f"{name} is not Unicode and was read as Windows-1252, but its letters suggest another encoding, "
+            "such as Windows-1250; save it as UTF-8 to be sure.",
+            stacklevel=4,
+        )
 
 
 def _likely_encodings(data: bytes) -> list[str]:
@@ -61,8 +85,7 @@ def _likely_encodings(data: bytes) -> list[str]:
     even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
     if max(even, odd) > len(data[:4096]) / 4:  # Latin letters in UTF-16 with no mark
         return ["utf-16-be" if even > odd else "utf-16-le"]
-    # Notepad's "ANSI" is the fallback, unless this is plainly UTF-8 with a damaged character.
-    return ["utf-8", "cp1252"] if data.decode(errors="ignore").isascii() else ["utf-8"]
+    return ["utf-8", "cp1252"]
 
 
 def require_writable(path: Path) -> None:
