@@ -10,6 +10,7 @@ from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
 from torch.distributed.pipelining.schedules import ScheduleInterleavedZeroBubble, _PipelineScheduleRuntime
 
 import bubblelab as bl
+from bubblelab.schedules import zero_bubble
 
 CORE = ["naive", "gpipe", "1f1b", "interleaved", "looped_bfs"]
 TORCH_NAMES = {"gpipe": "GPipe", "1f1b": "1F1B", "interleaved": "Interleaved1F1B", "looped_bfs": "LoopedBFS"}
@@ -202,3 +203,24 @@ def test_simulating_loads_neither_torch_nor_matplotlib():
         "assert not {'torch', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_comment_may_follow_a_row_but_a_spreadsheets_error_is_none():
+    text = '0F0,0B0 # rank 0, not 0F1\n1F0,1B0,"#rank 1"\n"# the end"'
+    assert bl.Schedule.from_csv(text).to_csv() == "0F0,0B0\n1F0,1B0\n"
+    with pytest.raises(bl.ScheduleError, match="#REF!"):
+        bl.Schedule.from_csv("0F0,0B0,#REF!")
+
+
+@pytest.mark.parametrize("name", ["zb_h1", "zb_h2", "zb_v", "dualpipe_v"])
+def test_the_work_of_writing_a_row_does_not_grow_with_the_ranks(name, monkeypatch):
+    lengths = []
+    numbered = zero_bubble.numbered
+
+    def counted(moves, microbatches):
+        lengths.append(len(moves))
+        return numbered(moves, microbatches)
+
+    monkeypatch.setattr(zero_bubble, "numbered", counted)
+    bl.validate(bl.schedule(name, 300, 2))
+    assert max(lengths) < 50

@@ -15,6 +15,7 @@ ACTION = re.compile(r"([0-9]{1,9})\s*([FBIW])\s*([0-9]{1,9})")
 NOT_COMPUTE = re.compile(r"[0-9]+(REDUCE_GRAD|UNSHARD|RESHARD|(SEND|RECV)_[FB][0-9]+)")
 OVERLAPPED = re.compile(r"\(([^()]*)\)OVERLAP_F_B")
 SPACED_ACTION = re.compile(r"(?<![0-9A-Z])([0-9]+) *([FBIW]) *([0-9]+)")
+COMMENT = re.compile(r"#(?!REF!|NAME\?|VALUE!|N/A).*")  # those are a spreadsheet's errors
 SEPARATORS = re.compile(r"""[,;|\s"']+""")
 
 
@@ -32,8 +33,9 @@ def parse_rows(text: str) -> list[list[Action]]:
     rows = []
     actions = 0
     for number, line in enumerate(text.lstrip("\ufeff").upper().splitlines(), start=1):
-        if line.lstrip(' "').startswith(("#", "SEP=")):
+        if line.lstrip(' "').startswith("SEP="):
             continue
+        line = COMMENT.sub("", line)
         line = SPACED_ACTION.sub(r"\1\2\3", OVERLAPPED.sub(r"\1", line))
         cells = [cell for cell in SEPARATORS.split(line) if cell and not NOT_COMPUTE.fullmatch(cell)]
         actions += len(cells)

@@ -7,6 +7,7 @@
 Action(stage=1, kind='F', microbatch=1)
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -61,8 +62,7 @@ class Schedule:
     @property
     def chunks(self) -> int:
         """v, the most virtual stages that any one rank holds."""
-        ranks = list(self.placement.values())
-        return max(map(ranks.count, set(ranks)), default=0)
+        return max(Counter(self.placement.values()).values(), default=0)
 
     def __repr__(self) -> str:
         return f"<Schedule {self.name}: S={self.stages}, M={self.microbatches}, v={self.chunks}>"

@@ -41,6 +41,7 @@ def handcrafted(rank: int, microbatches: int, warmup: int, lag: int) -> Row:
     0F0 0F1 0I0 0F2 0I1 0W0 0I2 0W1 0W2
     """
     f, i, w = _moves(rank, "FIW")
+    warmup, lag = _at_most(microbatches, warmup, lag)
     return numbered([f] * warmup + [f, i] * lag + [f, i, w] * microbatches, microbatches)
 
 
@@ -55,9 +56,11 @@ def zb_v(rank: int, stages: int, microbatches: int, chunks: int) -> Row:
     f_down, i_down, w_down = _moves(rank, "FIW")
     f_up, i_up, w_up = _moves(2 * stages - 1 - rank, "FIW")
     below = stages - rank  # ranks from this one to the turn of the V
-    warmup = [f_down] * (2 * below - 1) + [f_up, f_down] * rank + [f_up, i_up, w_up] * below
-    steady = [f_down, i_down, w_down, f_up, i_up, w_up] * max(microbatches - stages, stages - 1)
-    drain = [i_down, i_up] * rank + [i_down, w_down] * below + [w_up] * rank + [w_down] * rank
+    rounds = max(microbatches - stages, stages - 1)
+    above, below, rounds = _at_most(microbatches, rank, below, rounds)
+    warmup = [f_down] * (2 * below - 1) + [f_up, f_down] * above + [f_up, i_up, w_up] * below
+    steady = [f_down, i_down, w_down, f_up, i_up, w_up] * rounds
+    drain = [i_down, i_up] * above + [i_down, w_down] * below + [w_up] * above + [w_down] * above
     return numbered(warmup + steady + drain, microbatches)
 
 
@@ -75,6 +78,7 @@ def dualpipe_v(rank: int, stages: int, microbatches: int, chunks: int) -> Row:
     f_up, b_up, i_up, w_up = _moves(2 * stages - 1 - rank, "FBIW")
     later = stages - 1 - rank  # ranks after this one
     so_far = rank + 1  # ranks up to this one, itself included
+    later, so_far = _at_most(microbatches, later, so_far)
     warmup = [f_down] * (2 * later) + [f_down, f_up] * so_far + [i_up, w_up, f_up] * later
     steady = [f_down, b_up, f_up, b_down] * (max(microbatches - 2 * stages, 0) + so_far)
     drain = [b_up, f_up, b_down] * later + ([b_up, b_down] * so_far)[:so_far]
@@ -111,6 +115,11 @@ def numbered(moves: Moves, microbatches: int) -> Row:
         if m < microbatches:
             row.append(Action(stage, kind, m))
     return row
+
+
+def _at_most(microbatches: int, *repeats: int) -> list[int]:
+    """A move's repeats beyond M would only be dropped, and writing them out takes S² time in all."""
+    return [min(count, microbatches) for count in repeats]
 
 
 def _moves(stage: int, kinds: str) -> Moves:
