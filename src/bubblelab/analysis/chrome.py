@@ -25,7 +25,7 @@ def to_chrome_json(trace: Trace) -> str:
         for time, level in trace.held(rank):
             add("C", "activations held", rank, time, args={"chunks": level})
     for rank, action, start, end in trace.events:
-        length = round(_micro(end) - _micro(start), 3)
+        length = _micro(end) - _micro(start)
         add("X", str(action), rank, start, dur=length, cat=MEANINGS[action.kind], args=action._asdict())
     for number, (source, target, action, start, end, size) in enumerate(trace.transfers):
         # Transfers may overlap, which only asynchronous slices can.
@@ -39,4 +39,8 @@ def to_chrome_json(trace: Trace) -> str:
 
 
 def _micro(seconds: float) -> float:
-    return round(float(seconds) * 1e6, 3)
+    """Perfetto truncates a start and a length to nanoseconds apart, and drops a slice that then overlaps.
+
+    Eighths of a microsecond are exact both as floats and as nanoseconds, so nothing is truncated.
+    """
+    return round(float(seconds) * 8e6) / 8
