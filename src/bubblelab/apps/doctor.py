@@ -92,7 +92,12 @@ def check_exchange() -> str:
     remedy = "Let Python use the loopback interface in your firewall; BUBBLELAB_DEVICE=cpu rules out NCCL."
     try:
         received, hardware = launch.launch(pass_a_number, ranks=2, timeout=30)[1]
-    except (failures.WorkerError, OSError) as error:
+    except OSError as error:
+        raise NotReady(
+            f"The ranks could not be started: {error}\nSet TMPDIR to a folder with free space that you can "
+            "write to, and see that `ulimit -n` and `ulimit -u` allow more files and processes."
+        ) from None
+    except failures.WorkerError as error:
         raise NotReady(f"{error}\n{remedy}") from None
     if received != 42:
         raise NotReady(f"Rank 0 sent 42, and rank 1 received {received}. {remedy}")

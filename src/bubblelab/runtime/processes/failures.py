@@ -1,7 +1,9 @@
 """What a worker reports when it fails or waits, and the error that the parent makes of it."""
 
+import concurrent.futures
 import linecache
 import signal
+import threading
 import traceback
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,7 +15,9 @@ import torch
 from ...locations import PACKAGE
 
 Line = tuple[str, int, str]  # file, line number, function
-PLUMBING = (f"{Path(torch.__file__).parent}/", f"{PACKAGE}/")
+THREAD_POOLS = f"{Path(concurrent.futures.__file__).parent}/"
+PLUMBING = (f"{Path(torch.__file__).parent}/", f"{PACKAGE}/", threading.__file__, THREAD_POOLS)
+WORKER = str(Path(__file__).with_name("worker.py"))
 
 
 class WorkerError(RuntimeError):
@@ -45,14 +49,14 @@ class Failure(NamedTuple):
 class Status(NamedTuple):
     lines: list[Line]
     waiting: str  # for whom, if the rank is inside a wait
-    still: bool  # it was in the same wait at the last heartbeat, and has used no CPU since
+    still: bool  # in the same waits as at the last heartbeat, with no CPU used and no thread free to go on
 
 
 def lines_of(frames: Iterable[tuple[FrameType, int]]) -> list[Line]:
     """The user's own lines, outermost first; the innermost lines if none is theirs."""
     lines = [(frame.f_code.co_filename, number, frame.f_code.co_name) for frame, number in frames]
-    ours = [i for i, (file, _, _) in enumerate(lines) if file.startswith(PLUMBING)]
-    theirs = [line for line in lines[min(ours, default=0) :] if not line[0].startswith(PLUMBING)]
+    start = next((i for i, (file, _, _) in enumerate(lines) if file == WORKER), 0)
+    theirs = [line for line in lines[start:] if not line[0].startswith(PLUMBING)]
     return theirs[-8:] or lines[-2:]
 
 
@@ -77,6 +81,8 @@ def unfinished(kind: str, opening: str, statuses: Mapping[int, Status | None], r
     for rank in range(ranks):
         if status := statuses.get(rank):
             report.append(f"  rank {rank} {status.waiting or 'is running'} at {_show(status.lines[-1])}")
+            callers = [line for line in reversed(status.lines[:-1]) if not line[0].startswith(PLUMBING)]
+            report += [f"    called from {_show(line)}" for line in dict.fromkeys(callers)]
         else:
             report.append(f"  rank {rank} {'does not answer' if rank in statuses else 'has finished'}")
     return WorkerError("\n".join(report), kind)

@@ -11,6 +11,8 @@ import cloudpickle
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from .decorated import recipe
+
 
 class Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
@@ -19,7 +21,7 @@ class Pickler(cloudpickle.Pickler):
         # These refuse pickling because their class is made at run time, which is no obstacle to cloudpickle.
         if isinstance(obj, nn.Module) and is_parametrized(obj):
             return object.__new__, (type(obj),), obj.__dict__
-        return super().reducer_override(obj)
+        return recipe(obj) or super().reducer_override(obj)
 
 
 def pickled(value: object, what: str) -> bytes:

@@ -7,7 +7,6 @@ import pickle
 import shutil
 import signal
 import sys
-import tempfile
 import threading
 import time
 import types
@@ -30,6 +29,7 @@ from .failures import Failure, Status
 from .machine import require_ranks
 from .output import STREAMS, Relay
 from .pickling import pickled
+from .scratch import make_room_for_socket, new_folder
 from .watchdog import HEARTBEAT
 from .worker import Job, Setup, serve
 
@@ -56,7 +56,7 @@ class Pool(Generic[Resident]):
         hardware = choose(device, self.ranks)
         if device == "auto" and "BUBBLELAB_DEVICE" not in os.environ and torch.cuda.device_count():
             print(f"Running {ranks} ranks on {hardware}.", file=sys.stderr)
-        folder = Path(tempfile.mkdtemp(prefix="bubblelab-"))
+        folder = new_folder()
         self.processes: list[BaseProcess] = []
         self.pipes: list[Connection] = []
         self.relays = [Relay(folder, rank, stream) for stream in STREAMS for rank in range(self.ranks)]
@@ -64,8 +64,8 @@ class Pool(Generic[Resident]):
         setup = Setup(
             self.ranks, hardware, folder, dict(os.environ), torch.get_default_dtype(), current_seed()
         )
-        context = _context()
         with self._ending_on_error(), _starting, _main_hidden():
+            context = _context()
             for rank in range(self.ranks):
                 ours, theirs = context.Pipe()
                 self.pipes.append(ours)
@@ -163,7 +163,7 @@ def current_seed() -> int:
 
 def _context() -> ForkServerContext | SpawnContext:
     """A plain fork hangs once the parent has used OpenMP, and spawn imports torch again for every rank."""
-    if "forkserver" not in multiprocessing.get_all_start_methods():
+    if "forkserver" not in multiprocessing.get_all_start_methods() or not make_room_for_socket():
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([PRELOAD])

@@ -10,20 +10,29 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
+from tqdm import TMonitor
 
-from .failures import Line, Status, lines_of
+from .failures import THREAD_POOLS, Status, lines_of
 
 HEARTBEAT = 0.25  # seconds
+
+
+class Wait:
+    """One call of `wait`. No two are equal, so a rank that waits again and again is seen to move."""
+
+    def __init__(self, purpose: str) -> None:
+        self.purpose = purpose
 
 
 class Watchdog:
     def __init__(self, report: Callable[[Status], None]) -> None:
         self.report = report
         self.busy = False
-        self.waiting: tuple[str] | None = None  # a new tuple for each wait, so that `is` tells waits apart
+        self.waits: dict[int, Wait] = {}  # by thread
         self.purposes: weakref.WeakKeyDictionary[dist.Work, str] = weakref.WeakKeyDictionary()
 
     def start(self) -> None:
@@ -58,29 +67,49 @@ class Watchdog:
         wait = dist.Work.wait
 
         def noted(work: dist.Work, *args: Any, **options: Any) -> bool:
-            self.waiting = (self.purposes.get(work, "waits for the other ranks"),)
+            thread = threading.get_ident()
+            self.waits[thread] = Wait(self.purposes.get(work, "waits for the other ranks"))
             try:
                 return wait(work, *args, **options)
             finally:
-                self.waiting = None
+                self.waits.pop(thread, None)
 
         dist.Work.wait = noted  # type: ignore[method-assign, assignment]
 
     def _beat(self, parent: int) -> None:
-        before = None
+        before: dict[int, Wait] = {}
         cpu_before = 0.0
         while not multiprocessing.connection.wait([parent], HEARTBEAT):
-            waiting = self.waiting
+            waits = self.waits.copy()
             cpu = time.process_time()
             # A large message on its way keeps gloo's thread busy; that is no deadlock.
-            still = waiting is not None and waiting is before and cpu - cpu_before < HEARTBEAT / 8
-            before = waiting
+            unchanged = waits == before and cpu - cpu_before < HEARTBEAT / 8
+            before = waits
             cpu_before = cpu
             if self.busy:
-                self.report(Status(_main_lines(), waiting[0] if waiting else "", still))
+                self.report(_status(waits, unchanged))
         os.killpg(0, signal.SIGKILL)
 
 
-def _main_lines() -> list[Line]:
-    frame = sys._current_frames()[threading.main_thread().ident or 0]
-    return lines_of(reversed(list(traceback.walk_stack(frame))))
+def _status(waits: dict[int, Wait], unchanged: bool) -> Status:
+    """Where the main thread is, unless it has left the waiting to another."""
+    frames = sys._current_frames()
+    waiting = [thread for thread in waits if thread in frames]
+    main = threading.main_thread().ident or 0
+    shown = waiting[0] if waiting and main not in waiting else main
+    lines = lines_of(reversed(list(traceback.walk_stack(frames[shown]))))
+    if not waiting:
+        return Status(lines, "", still=False)
+    bystanders = [thread.ident for thread in threading.enumerate() if isinstance(thread, TMonitor)]
+    others = frames.keys() - {*waiting, *bystanders, threading.get_ident()}
+    still = unchanged and all(_needs_another_thread(frames[thread]) for thread in others)
+    return Status(lines, waits[shown].purpose, still)
+
+
+def _needs_another_thread(frame: FrameType) -> bool:
+    """Is this thread in a join, or at a queue, event or future, with no timeout? Any other may yet send."""
+    file = frame.f_code.co_filename
+    function = frame.f_code.co_name
+    if file == threading.__file__ and function in ("wait", "join", "_wait_for_tstate_lock"):
+        return frame.f_locals.get("timeout") in (None, -1)
+    return file.startswith(THREAD_POOLS) and function == "_worker"  # a pool's thread with nothing to do

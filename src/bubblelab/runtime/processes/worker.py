@@ -91,6 +91,7 @@ def _join(rank: int, setup: Setup) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     torch.set_default_dtype(setup.dtype)
-    store = dist.FileStore(str(setup.folder / "store"), setup.ranks)  # a file, so no port can collide
+    path = os.fsencode(setup.folder / "store")  # bytes, since a folder's name need not be UTF-8
+    store = dist.FileStore(path, setup.ranks)  # type: ignore[arg-type]  # a file, so no port can collide
     join_group(setup.hardware, rank, store=store, rank=rank, world_size=setup.ranks)
     seed_generators(setup.seed + rank)

@@ -1,0 +1,53 @@
+"""Pickle what a decorator made of a function in a cell or a script: send the function, and decorate it again.
+
+Left alone, these would be sent by a name that no worker knows, or refused for a lock or a cache inside them.
+"""
+
+import functools
+import sys
+import typing
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+CACHED = type(functools.cache(len))
+DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+
+
+def recipe(obj: Any) -> tuple | None:
+    """How to make `obj` again, in the form of `__reduce__`; None if it is not one of these."""
+    if isinstance(obj, CACHED) and not _importable(obj):
+        settings = obj.cache_parameters()
+        return _cached, (obj.__wrapped__, settings["maxsize"], settings["typed"]), vars(obj)
+    if isinstance(obj, functools.cached_property):
+        return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+    if _is_dispatcher(obj) and not _importable(obj):
+        return functools.singledispatch, (obj.__wrapped__,), dict(obj.registry), None, None, _register
+    if isinstance(obj, np.vectorize):
+        return object.__new__, (type(obj),), vars(obj) | {"_ufunc": {}}
+    if isinstance(obj, typing.NewType) and not _importable(obj):
+        return typing.NewType, (obj.__name__, obj.__supertype__), vars(obj)
+    return None
+
+
+def _is_dispatcher(obj: object) -> bool:
+    return isinstance(obj, FunctionType) and obj.__code__ is DISPATCHER
+
+
+def _importable(obj: Any) -> bool:
+    """Can a worker find this very object by its name?"""
+    found = sys.modules.get(obj.__module__)
+    for name in getattr(obj, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found is obj and obj.__module__ != "__main__"
+
+
+def _cached(function: Callable, maxsize: int | None, typed: bool) -> Callable:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def _register(dispatcher: Any, registry: dict[type, Callable]) -> None:
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)
