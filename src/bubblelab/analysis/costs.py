@@ -5,11 +5,21 @@
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Real
 
+from ..arguments import require_count
+from ..schedules.actions import Action
+
 PerStage = float | Sequence[float]
+
+
+class ByRank(tuple[float, ...]):
+    """Chunks' costs that belong to ranks. They are listed for the looped placement, until one is known."""
+
+    ranks: int
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,8 @@ class Costs:
     def __post_init__(self) -> None:
         for name in ("forward", "backward", "weight", "microbatch_scale"):
             value = getattr(self, name)
+            if isinstance(value, ByRank):
+                continue
             if isinstance(value, Iterable) and not isinstance(value, str):
                 object.__setattr__(self, name, tuple(_amount(name, each) for each in value))
             elif name == "microbatch_scale" and value is not None:
@@ -80,6 +92,15 @@ class Costs:
                 raise ValueError(f"weight ({w}) is a share of backward ({b}), so it cannot be larger.")
         return {"F": forward, "B": backward, "I": [b - w for b, w in zip(backward, weight)], "W": weight}
 
+    def duration(self, action: Action) -> float:
+        by_stage = self._listed_durations[action.kind]
+        cost = by_stage[action.stage] if len(by_stage) > 1 else by_stage[0]
+        return cost * self.microbatch_scale[action.microbatch] if self.microbatch_scale else cost
+
+    @cached_property
+    def _listed_durations(self) -> dict[str, list[float]]:
+        return self.durations(self.listed_stages)
+
     def scales(self, microbatches: int) -> Sequence[float]:
         if self.microbatch_scale is None:
             return [1] * microbatches
@@ -90,18 +111,43 @@ class Costs:
         return self.microbatch_scale
 
     def per_chunk(self, chunks: int) -> "Costs":
-        """Read these as a whole rank's costs and give one chunk's, so the model stays the same size."""
+        """Read these as a whole rank's costs and give one chunk's, so the model stays the same size.
+
+        A list has one cost for each rank, which stays with that rank wherever a schedule puts the chunks.
+        """
+        chunks = require_count("chunks", chunks)
 
         def divide(cost: PerStage) -> PerStage:
-            if isinstance(cost, Sequence):
-                return tuple(each / chunks for each in cost) * chunks
-            return cost / chunks
+            if not isinstance(cost, Sequence):
+                return cost / chunks
+            divided = ByRank([each / chunks for each in cost] * chunks)
+            divided.ranks = cost.ranks if isinstance(cost, ByRank) else len(cost)
+            return divided
 
+        return self._with_each_cost(divide)
+
+    def placed(self, placement: Mapping[int, int], ranks: int) -> "Costs":
+        """Give each virtual stage the costs that `per_chunk` made for the rank that holds it.
+
+        >>> Costs([2, 8]).per_chunk(2).placed({0: 0, 1: 1, 2: 1, 3: 0}, ranks=2).forward
+        (1.0, 4.0, 4.0, 1.0)
+        """
+
+        def place(cost: PerStage) -> PerStage:
+            if not isinstance(cost, ByRank):
+                return cost
+            if cost.ranks != ranks or placement.keys() != set(range(len(cost))):
+                return tuple(cost)
+            return tuple(cost[placement[stage]] for stage in range(len(cost)))
+
+        return self._with_each_cost(place)
+
+    def _with_each_cost(self, change: Callable[[PerStage], PerStage]) -> "Costs":
         return replace(
             self,
-            forward=divide(self.forward),
-            backward=None if self.backward is None else divide(self.backward),
-            weight=None if self.weight is None else divide(self.weight),
+            forward=change(self.forward),
+            backward=None if self.backward is None else change(self.backward),
+            weight=None if self.weight is None else change(self.weight),
         )
 
 

@@ -31,7 +31,7 @@ def time_order(schedule: Schedule, order: list[tuple[int, Action]], costs: Costs
     """Time the actions of `order`, where each follows all that it waits for. Events keep that order."""
     last_stage = schedule.virtual_stages - 1
     placement = schedule.placement
-    durations = costs.durations(schedule.virtual_stages)
+    durations = costs.placed(placement, schedule.stages).durations(schedule.virtual_stages)
     scales = costs.scales(schedule.microbatches)
     wire_time = costs.wire_time
     rank_free: list[float] = [0] * schedule.stages

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
 from typing import Literal
@@ -12,7 +12,9 @@ from ..schedules.catalog import title
 from ..schedules.memory import held_after_each
 from ..schedules.schedule import Schedule
 from .causes import Wait, find_critical_path, waits
+from .costs import Costs
 from .events import Event, MemorySample, Transfer
+from .pacing import is_disturbed
 
 Kind = Literal["simulated", "measured", "paced"]
 KIND_LABELS = {"simulated": "simulated", "measured": "measured", "paced": "measured with paced compute"}
@@ -28,6 +30,7 @@ class Trace:
     transfers: tuple[Transfer, ...] = ()
     memory: tuple[MemorySample, ...] = ()  # activation bytes; only a real run has them
     device: str = ""
+    paces: dict[int, Costs] = field(default_factory=dict, compare=False)  # by rank, in a paced run
 
     @classmethod
     def join(cls, parts: Iterable["Trace"], name: str = "custom") -> "Trace":
@@ -39,7 +42,9 @@ class Trace:
         events = [e._replace(start=e.start - zero, end=e.end - zero) for p in parts for e in p.events]
         transfers = [t._replace(start=t.start - zero, end=t.end - zero) for p in parts for t in p.transfers]
         memory = [s._replace(time=max(0.0, s.time - zero)) for p in parts for s in p.memory]
-        return cls(parts[0].kind, name, tuple(events), tuple(transfers), tuple(memory), parts[0].device)
+        paces = {rank: pace for part in parts for rank, pace in part.paces.items()}
+        first = parts[0]
+        return cls(first.kind, name, tuple(events), tuple(transfers), tuple(memory), first.device, paces)
 
     @cached_property
     def rows(self) -> list[list[Event]]:
@@ -118,12 +123,21 @@ class Trace:
         """The events, first to last, that set the makespan: each one held up the next."""
         return find_critical_path(self)
 
+    @cached_property
+    def disturbed(self) -> bool:
+        """Did a paced run take clearly longer than its own order does at that pace?"""
+        return self.kind == "paced" and is_disturbed(self)
+
+    @property
+    def how_made(self) -> str:
+        return KIND_LABELS[self.kind] + (" (disturbed)" if self.disturbed else "")
+
     @property
     def label(self) -> str:
         """What this is a trace of, and how it was made."""
         s = self.schedule
         chunks = f", v={s.chunks}" if s.chunks > 1 else ""
-        return f"{title(self.name)}, S={s.stages}, M={s.microbatches}{chunks}: {KIND_LABELS[self.kind]}"
+        return f"{title(self.name)}, S={s.stages}, M={s.microbatches}{chunks}: {self.how_made}"
 
     def __repr__(self) -> str:
         return f"<Trace {self.label}>"

@@ -78,6 +78,13 @@ def report(results: list[DemoResult]) -> str:
             f"{name:17}{result.losses[0]:6.3f}{result.losses[-1]:7.3f}{result.gradient_difference:20.1e}"
             f"{predicted:12.1%}{trace.bubble:8.1%}   {peaks} MB"
         )
+    if disturbed := [catalog.title(result.trace.name) for result in results if result.trace.disturbed]:
+        lines += [
+            "",
+            f"The paced step was disturbed under {', '.join(disturbed)}: the machine was too busy",
+            "to keep the pace, so that bubble is not the schedule's own. Close other programs and run again.",
+            "Losses, gradients and bytes are not affected.",
+        ]
     return "\n".join(lines)
 
 

@@ -76,4 +76,4 @@ def _fits(value: object, shape: torch.Size) -> bool:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)
+    warnings.warn(message, stacklevel=5)

@@ -35,6 +35,7 @@ from .processes.failures import WorkerError
 from .processes.pickling import pickled
 from .processes.pool import Pool, current_seed
 from .processes.torchrun import TorchrunPool
+from .processes.turns import calls_take_turns
 from .rank import Rank, RankBatch, RankOptions, RankResult
 from .recompute import with_recomputation
 from .recording.recorder import require_pace
@@ -50,6 +51,7 @@ class Result:
     grad_norm: float | None = None  # before clipping, from a step that clips
 
 
+@calls_take_turns
 class Pipeline:
     """Train `layers` under `schedule`, one process a rank.
 
@@ -118,6 +120,8 @@ class Pipeline:
             )
         self._layers = checked_layers(layers)
         parts = cut(len(self._layers), schedule.virtual_stages, cuts)
+        if pace:
+            pace = pace.placed(schedule.placement, schedule.stages)
         if pace and recompute:
             pace = with_recomputation(pace, schedule.virtual_stages)
         if pace and timeout is not None:
@@ -291,7 +295,7 @@ class Pipeline:
             warnings.warn(
                 f"Update {self._updates} was skipped, because the gradient's norm is {norm}. The weights are "
                 "as they were; look for NaN or infinity in the batch, or lower the learning rate.",
-                stacklevel=4,
+                stacklevel=5,
             )
         return None if self._options.clip is None else norm
 
@@ -361,7 +365,7 @@ class Pipeline:
             warnings.warn(
                 f"Layer {names[0]} is a BatchNorm, which trains on one micro-batch at a time, so the "
                 "result differs from one process's on the whole batch; LayerNorm and GroupNorm do not.",
-                stacklevel=5,
+                stacklevel=6,
             )
 
     def _require_optimizer(self) -> None:

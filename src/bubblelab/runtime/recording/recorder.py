@@ -27,9 +27,11 @@ class Recorder:
         self, pace: Costs | None = None, memory: bool = False, ignore: Iterable[Tensor] = ()
     ) -> None:
         require_pace(pace)
-        self.pace = pace
         self.rank = dist.get_rank() if dist.is_initialized() else 0
-        self._durations = pace.durations(pace.listed_stages) if pace else {}
+        if pace:  # whatever this rank records is a stage that it holds
+            ranks = dist.get_world_size() if dist.is_initialized() else 1
+            pace = pace.placed(dict.fromkeys(range(pace.listed_stages), self.rank), ranks)
+        self.pace = pace
         self._meter = Meter([ignore] if isinstance(ignore, Tensor) else ignore) if memory else None
         self._events: list[tuple[Action, Mark, Mark]] = []
         self._levels: list[tuple[Mark, int]] = []
@@ -50,11 +52,12 @@ class Recorder:
         action = Action(stage, kind, microbatch)
         self._let_gpu_finish()
         start = self._clock.mark()
-        self._due = now() + self._duration(action)
+        due = now() + (self.pace.duration(action) if self.pace else 0.0)
+        self._due = due
         with self._meter.watching() if self._meter else nullcontext():
             yield
         self._let_gpu_finish()
-        sleep_until(self._due)
+        sleep_until(due)
         end = self._clock.mark()
         self._events.append((action, start, end))
         if self._meter:
@@ -71,18 +74,11 @@ class Recorder:
         events = tuple(Event(self.rank, a, seconds(start), seconds(end)) for a, start, end in self._events)
         memory = tuple(MemorySample(self.rank, seconds(mark), level) for mark, level in self._levels)
         kind: Kind = "paced" if self.pace else "measured"
-        return Trace(kind, "custom", events, self._transfers(), memory, str(current_hardware()))
+        paces = {self.rank: self.pace} if self.pace else {}
+        return Trace(kind, "custom", events, self._transfers(), memory, str(current_hardware()), paces)
 
     def _transfers(self) -> tuple[Transfer, ...]:
         return ()
-
-    def _duration(self, action: Action) -> float:
-        if not self.pace:
-            return 0.0
-        by_stage = self._durations[action.kind]
-        cost = by_stage[action.stage] if len(by_stage) > 1 else by_stage[0]
-        scales = self.pace.microbatch_scale
-        return cost * scales[action.microbatch] if scales else cost
 
     def _let_gpu_finish(self) -> None:
         if self.pace and device().type == "cuda":

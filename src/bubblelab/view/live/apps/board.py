@@ -45,7 +45,7 @@ def stalled_board(schedule: Schedule, costs: Costs, stalls: Sequence[Stall]) -> 
 
 def _laid_out(schedule: Schedule, costs: Costs) -> tuple[Trace, float]:
     ran = time_order(schedule, order_that_runs(schedule), costs)
-    durations = costs.durations(schedule.virtual_stages)
+    durations = costs.placed(schedule.placement, schedule.stages).durations(schedule.virtual_stages)
     scales = costs.scales(schedule.microbatches)
     lengths = {a: durations[a.kind][a.stage] * scales[a.microbatch] for row in schedule.rows for a in row}
     stop = ran.makespan + (PAUSE * sum(lengths.values()) / schedule.stages or 1)

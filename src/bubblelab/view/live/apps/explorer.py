@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ....analysis.costs import Costs
-from ....analysis.trace import KIND_LABELS, Trace
+from ....analysis.trace import Trace
 from ....schedules.catalog import CATALOG
 from ....schedules.schedule import Schedule
 from .base import Json, SliderApp, on_slider
@@ -185,7 +185,7 @@ class ExplorerApp(SliderApp):
 
 def _heading(outcome: Outcome, trace: Trace) -> str:
     size = f"S={trace.schedule.stages}, M={trace.schedule.microbatches}"
-    return f"{outcome.title}, {size}: {KIND_LABELS[trace.kind]}"
+    return f"{outcome.title}, {size}: {trace.how_made}"
 
 
 def _differences(wanted: Setting, current: Setting) -> list[str]:

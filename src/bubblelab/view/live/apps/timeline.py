@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ....analysis.causes import ROUNDING, producers, waits
-from ....analysis.trace import KIND_LABELS, Event, Trace
+from ....analysis.trace import Event, Trace
 from ....schedules.actions import KINDS, Action
 from ...palette import INK, KIND_NAMES, Colour, shade
 from .base import Json
@@ -60,7 +60,7 @@ def _from_zero(trace: Trace) -> Trace:
 
 def _heading(trace: Trace, title: str | None) -> Json:
     """The note says how the trace was made, whatever the title."""
-    made = KIND_LABELS[trace.kind]
+    made = trace.how_made
     if title is None:
         where = f" on {trace.device}" if trace.device else ""
         title = trace.label.removesuffix(f": {made}")

@@ -1,0 +1,50 @@
+"""Did a paced run keep to its pace? Its own order is replayed at that pace, and the two lengths compared."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from ..schedules.dependencies import needs
+from .causes import Link, producers
+from .events import Event
+
+if TYPE_CHECKING:
+    from .trace import Trace
+
+# What a quiet machine adds to a run: in seconds to each action and once to the whole, and as a share of it.
+ACTION_SLACK = 0.001
+START_SLACK = 0.02
+TOLERANCE = 0.04
+
+
+def is_disturbed(trace: "Trace") -> bool:
+    """False too where there is nothing to judge by: no pace, or only some of the ranks."""
+    if not trace.events or any(event.rank not in trace.paces for event in trace.events):
+        return False
+    producer_of = producers(trace)
+    last_stage = trace.schedule.virtual_stages - 1
+    if any(needs(event.action, last_stage) and event not in producer_of for event in trace.events):
+        return False
+    if len(trace.paces) == 1 and trace.events[0].start > 0:  # one rank's part, on the machine's clock
+        return False
+    return trace.makespan > START_SLACK + (1 + TOLERANCE) * _replayed_length(trace, producer_of)
+
+
+def _replayed_length(trace: "Trace", producer_of: dict[Event, Event]) -> float:
+    """Unlike `simulate`, this takes any order that ran: forwards alone, or several steps."""
+    consumer_of = {producer: event for event, producer in producer_of.items()}
+    sizes = {transfer.action: transfer.bytes for transfer in trace.transfers}
+    rank_free: dict[int, float] = defaultdict(float)
+    link_free: dict[Link, float] = defaultdict(float)
+    arrival: dict[Event, float] = {}
+    for event in sorted(trace.events, key=lambda each: each.end):
+        pace = trace.paces[event.rank]
+        start = max(rank_free[event.rank], arrival.get(event, 0.0))
+        end = start + pace.duration(event.action) + ACTION_SLACK
+        rank_free[event.rank] = end
+        consumer = consumer_of.get(event)
+        if consumer and consumer.rank != event.rank:
+            link = event.rank, consumer.rank
+            size = sizes.get(event.action, pace.message_bytes)
+            link_free[link] = max(end, link_free[link]) + (size / pace.bandwidth if pace.bandwidth else 0)
+            arrival[consumer] = link_free[link] + pace.comm
+    return max(rank_free.values())
