@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+import warnings
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +16,7 @@ from tqdm import tqdm
 from ..analysis.trace import Trace
 from ..models.gpt import gpt, gpt_loss
 from ..models.text import text_batch
+from ..runtime.interrupts import interrupts
 from ..runtime.pipeline import Pipeline
 from ..runtime.processes import torchrun
 from ..runtime.processes.machine import free_memory
@@ -49,31 +52,37 @@ def train(
         nn.Sequential(*layers).load_state_dict(run.model)
     optimizer = partial(torch.optim.AdamW, lr=recipe.lr)
     autocast = torch.bfloat16 if recipe.bf16 else None
+    pipeline = Pipeline(layers, gpt_loss, schedule, optimizer, clip=1.0, autocast=autocast, device=device)
     with (
-        Pipeline(
-            layers, gpt_loss, schedule, optimizer, clip=1.0, autocast=autocast, device=device
-        ) as pipeline,
+        closing(pipeline),  # after an error the checkpoint has the weights, so the pipeline need keep none
+        interrupts.noted(),
+        warnings.catch_warnings(),
         tqdm(total=steps, initial=len(losses), unit="step", disable=not torchrun.is_lead(), delay=0.1) as bar,
     ):
+        warnings.filterwarnings("ignore", "Update .* was skipped")  # here that ends the run
         if run.optimizer:
             pipeline.load_optimizer_state(run.optimizer)
         for step in range(len(losses), steps):
-            result = pipeline.step(*text_batch(recipe.batch, recipe.length, step, text))
-            if not math.isfinite(result.loss + (result.grad_norm or 0)):
-                raise RuntimeError(
-                    f"Training diverged at step {step + 1}, which was not saved; try a lower --lr."
-                )
-            losses.append(result.loss)
-            trace = result.trace
-            if len(losses) % every == 0 or len(losses) == steps:
-                state = replace(
-                    run, losses=losses, model=pipeline.state_dict(), optimizer=pipeline.optimizer_state()
-                )
-                if torchrun.is_lead():
-                    save(state, path)
-            bar.set_postfix(loss=f"{result.loss:.3f}", refresh=False)
-            bar.update()
+            with interrupts.deferred():
+                result = pipeline.step(*text_batch(recipe.batch, recipe.length, step, text))
+                if not math.isfinite(result.loss + (result.grad_norm or 0)):
+                    raise RuntimeError(
+                        f"Training diverged at step {step + 1}, which was not saved; try a lower --lr."
+                    )
+                losses.append(result.loss)
+                trace = result.trace
+                bar.set_postfix(loss=f"{result.loss:.3f}", refresh=False)
+                bar.update()
+                if len(losses) % every == 0 or len(losses) == steps or interrupts.pending():
+                    _save(replace(run, losses=losses), pipeline, path)
     return losses, trace
+
+
+def _save(run: Checkpoint, pipeline: Pipeline, path: Path) -> None:
+    optimizer = dict(pipeline.optimizer_state())  # without the groups' settings, which the recipe decides
+    run = replace(run, model=pipeline.state_dict(), optimizer=optimizer)
+    if torchrun.is_lead():
+        save(run, path)
 
 
 def _require_room(recipe: Recipe) -> None:

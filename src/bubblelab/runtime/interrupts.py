@@ -21,6 +21,10 @@ class Interrupts:
         self._deferring = False
         self._usual_handler: Callable[[int, FrameType | None], object] = signal.default_int_handler
 
+    def pending(self) -> bool:
+        """Is an interrupt waiting? Under torchrun every rank must ask, and all get the same answer."""
+        return _on_any_rank(self._pending) if dist.is_initialized() else self._pending
+
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """An interrupt is raised when the outermost such block ends; under torchrun, on all ranks."""
@@ -31,7 +35,7 @@ class Interrupts:
             self._deferring = True
             try:
                 yield
-                agreed = _on_any_rank(self._pending) if dist.is_initialized() else self._pending
+                agreed = self.pending()
             finally:
                 self._deferring = False
             if agreed:
@@ -63,6 +67,9 @@ class Interrupts:
         if self._pending:
             self._pending = False
             self._usual_handler(signal.SIGINT, None)
+
+
+interrupts = Interrupts()  # a process has one handler for them
 
 
 def _in_main_thread() -> bool:

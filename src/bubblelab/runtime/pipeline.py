@@ -25,7 +25,7 @@ from . import rescue
 from .batches import split_batch
 from .comm.transfer_order import Program, order_transfers
 from .fit import Batch, fit
-from .interrupts import Interrupts
+from .interrupts import interrupts
 from .loss import LossFn, LossWeight
 from .optimizer import MakeOptimizer, MakeScheduler
 from .optimizer_state import OptimizerState
@@ -145,7 +145,6 @@ class Pipeline:
         self._timeout = timeout
         self._pool: Pool[Rank] | TorchrunPool[Rank] | None = None
         self._closed = False
-        self._interrupts = Interrupts()
         self._block = ExitStack()  # what ends with the `with` block
         self._rescued: Path | None = None  # where the weights went, if an error ended that block
         self._updates = 0  # skipped ones too
@@ -256,13 +255,11 @@ class Pipeline:
 
     def _uninterrupted(self) -> AbstractContextManager[None]:
         """With no optimizer there is no training to lose, so an interrupt ends the workers at once."""
-        return self._interrupts.deferred() if self._options.optimizer else nullcontext()
+        return interrupts.deferred() if self._options.optimizer else nullcontext()
 
     def _ranks_stopping_together(self) -> AbstractContextManager[None]:
         """Under torchrun, a rank that stopped between two calls would leave the others in the next."""
-        return (
-            self._interrupts.noted() if self._options.optimizer and torchrun.world_size() else nullcontext()
-        )
+        return interrupts.noted() if self._options.optimizer and torchrun.world_size() else nullcontext()
 
     def _step(self, inputs: Any, targets: Any, lr: float | None, scale: float = 1.0) -> Result:
         with self._uninterrupted():

@@ -1,0 +1,100 @@
+"""Loaders, bad data and errors in `fit`: none may cost the weights trained so far."""
+
+import copy
+import tempfile
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, assert_gone, mlp, sized
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+import bubblelab as bl
+
+pytestmark = pytest.mark.usefixtures("float64")
+ADAM = partial(torch.optim.AdamW, lr=0.01)
+
+
+def trained(layers, groups):
+    model = copy.deepcopy(nn.Sequential(*layers))
+    optimizer = ADAM(model.parameters())
+    for group in groups:
+        (sum(F.mse_loss(model(x), y) for x, y in group) / len(group)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+def test_loaders_run_to_their_last_batch():
+    layers, samples = mlp(2), TensorDataset(*torch.randn(2, 12, 5))
+    loaders = [DataLoader(Stream(samples), 4), DataLoader(samples, 4, num_workers=1)]
+    with bl.Pipeline(layers, F.mse_loss, sized("1f1b"), ADAM) as pipeline:
+        for loader in loaders:
+            assert len(pipeline.fit(loader, accumulate=2, progress=False)) == 2
+        first, second, third = loaders[0]
+        assert_close(pipeline.state_dict(), trained(layers, [[first, second], [third]] * 2))
+
+
+def test_a_batch_that_is_no_pair_is_refused():
+    x = torch.ones(4, 5)
+    pipeline = bl.Pipeline(mlp(2), F.mse_loss, sized("1f1b"), ADAM)
+    for batches in (
+        [{"x": x, "y": x}],
+        [(x, x, x)],
+        (x, x),
+        [3],
+        DataLoader(x, 2),
+        DataLoader(TensorDataset(x)),
+    ):
+        with pytest.raises(ValueError, match=r"\(inputs, targets\) pairs, but batch 0 is a"):
+            pipeline.fit(batches, progress=False)
+
+
+def test_a_gradient_that_is_not_finite_changes_nothing_on_any_rank():
+    layers, x = [nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5)), nn.Linear(5, 5)], torch.randn(16, 5)
+    with bl.Pipeline(layers, F.mse_loss, sized("1f1b"), ADAM) as pipeline:
+        with pytest.warns(UserWarning, match="BatchNorm"):
+            pipeline.step(x, x)
+        before = pipeline.state_dict()
+        for batch in ((x * torch.nan, x), (x, x * torch.inf)):
+            with pytest.warns(UserWarning, match="Update . was skipped"):
+                assert pipeline.step(*batch).grad_norm is None
+            assert_close(pipeline.state_dict(), before)
+        pipeline.step(x, x)
+        assert {state["step"].item() for state in pipeline.optimizer_state().values()} == {2}
+
+
+def test_a_failed_group_is_dropped_and_the_weights_outlast_the_block(tmp_path, monkeypatch):
+    layers, good = mlp(2), tuple(torch.randn(2, 4, 5))
+    bad = (torch.randn(4, 5), torch.randn(0, 5))
+    with (
+        pytest.raises(ValueError, match="pairs") as caught,
+        bl.Pipeline(layers, F.mse_loss, sized("1f1b"), ADAM) as pipeline,
+    ):
+        with pytest.raises((ValueError, bl.WorkerError)):
+            pipeline.fit([good, good, good, bad], accumulate=2, progress=False)
+        assert set(pipeline.grads().values()) == {None}
+        workers = [process.pid for process in pipeline._pool.processes]
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+        pipeline.fit([good, None], progress=False)
+    assert_gone(workers)
+    expected = trained(layers, [[good], [good]])
+    assert_close(pipeline.state_dict(), expected)
+    assert {state["step"].item() for state in pipeline.optimizer_state().values()} == {2}
+
+    (folder,) = tmp_path.iterdir()
+    assert str(folder) in caught.value.__notes__[0]
+    model = nn.Sequential(*layers)
+    for file in folder.glob("weights-*.pt"):
+        model.load_state_dict(torch.load(file), strict=False)
+    assert_close(model.state_dict(), expected)

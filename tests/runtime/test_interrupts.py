@@ -1,0 +1,157 @@
+"""Real interrupts, in a script, a kernel and under torchrun."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from helpers import assert_gone
+from jupyter_client.manager import start_new_kernel
+
+from bubblelab.apps.checkpoint import load
+from bubblelab.runtime.interrupts import interrupts
+
+PATIENCE = 90  # seconds
+
+# Each update adds 1 to both biases. In the third, the last rank waits for the file "go".
+TRAIN = """
+import itertools, os, pathlib, time, torch
+import bubblelab as bl
+
+class Shift(torch.nn.Module):
+    def __init__(self, waits):
+        super().__init__()
+        self.bias, self.waits = torch.nn.Parameter(torch.zeros(())), waits
+
+    def forward(self, x):
+        if self.waits and self.bias == 2:
+            pathlib.Path(f"waiting.{os.getpid()}").touch()
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+        return x + self.bias
+
+sgd = lambda p: torch.optim.SGD(p, lr=1)
+with bl.Pipeline([Shift(False), Shift(True)], lambda o, t: -o.mean(), bl.schedule("1f1b", 2, 2), sgd) as p:
+    p.fit(itertools.repeat((torch.ones(2), torch.ones(2))), progress=False)
+"""
+
+
+def wait_for(find):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := find()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def waiting_worker(folder):
+    return int(wait_for(lambda: list(folder.glob("waiting.*")))[0].suffix[1:])
+
+
+def saved_biases(folder):
+    files = folder.glob("bubblelab-weights-*/weights-*.pt")
+    return {name: bias.item() for file in files for name, bias in torch.load(file).items()}
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def start(*arguments):
+        (tmp_path / "train.py").write_text(TRAIN)
+        with (tmp_path / "errors").open("w") as errors:
+            process = subprocess.Popen(
+                [sys.executable, *arguments],
+                cwd=tmp_path,
+                env=os.environ | {"TMPDIR": str(tmp_path)},
+                stderr=errors,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+            )
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.wait()
+
+
+def press_ctrl_c(process, folder):
+    os.killpg(process.pid, signal.SIGINT)
+    wait_for(lambda: "Stopping after this step" in (folder / "errors").read_text())
+
+
+def test_the_first_interrupt_waits_for_the_outermost_block_and_the_second_does_not():
+    before, reached = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    for count in (1, 2):
+        with pytest.raises(KeyboardInterrupt), interrupts.deferred():
+            with interrupts.deferred():
+                for _ in range(count):
+                    signal.raise_signal(signal.SIGINT)
+            reached.append(count)
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert reached == [1] and not interrupts.pending()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launcher", [[], ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]]
+)
+def test_a_script_finishes_its_update_and_says_where_the_weights_are(start, tmp_path, launcher):
+    script = start(*launcher, "train.py")
+    worker = waiting_worker(tmp_path)
+    press_ctrl_c(script, tmp_path)
+    (tmp_path / "go").touch()
+    assert script.wait(PATIENCE) != 0
+    assert saved_biases(tmp_path) == {"0.bias": 3, "1.bias": 3}
+    assert f"also in {tmp_path}/bubblelab-weights-" in (tmp_path / "errors").read_text()
+    assert_gone([worker])
+
+
+@pytest.mark.slow
+def test_a_second_interrupt_ends_a_step_that_never_would(start, tmp_path):
+    script = start("train.py")
+    worker = waiting_worker(tmp_path)
+    press_ctrl_c(script, tmp_path)
+    os.killpg(script.pid, signal.SIGINT)
+    assert script.wait(PATIENCE) != 0
+    assert "could not be kept" in (tmp_path / "errors").read_text()
+    assert not list(tmp_path.glob("bubblelab-*"))
+    assert_gone([worker])
+
+
+@pytest.mark.slow
+def test_the_stop_button_leaves_the_weights_for_the_next_cell(tmp_path):
+    env = os.environ | {"IPYTHONDIR": str(tmp_path), "TMPDIR": str(tmp_path)}
+    manager, client = start_new_kernel(PATIENCE, cwd=tmp_path, env=env)
+    try:
+        client.execute(TRAIN, stop_on_error=False)
+        worker = waiting_worker(tmp_path)
+        manager.interrupt_kernel()
+        time.sleep(0.3)
+        (tmp_path / "go").touch()
+        reply = client.get_shell_msg(timeout=PATIENCE)["content"]
+        assert reply["ename"] == "KeyboardInterrupt" and "state_dict()" in "".join(reply["traceback"])
+        assert_gone([worker])
+        client.execute("assert [bias.item() for bias in p.state_dict().values()] == [3, 3]")
+        assert client.get_shell_msg(timeout=PATIENCE)["content"]["status"] == "ok"
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.slow
+def test_the_train_command_saves_the_step_at_which_it_was_interrupted(start, tmp_path):
+    options = "--stages 2 --blocks 2 --width 8 --steps 999999 --every 999999 --checkpoint run.pt"
+    command = start(
+        "-c", "from bubblelab.cli import main; raise SystemExit(main())", "train", *options.split()
+    )
+    wait_for(lambda: "loss=" in (tmp_path / "errors").read_text())
+    press_ctrl_c(command, tmp_path)
+    assert command.wait(PATIENCE) == 130
+    saved = load(tmp_path / "run.pt")
+    assert {state["step"].item() for state in saved.optimizer.values()} == {len(saved.losses)}

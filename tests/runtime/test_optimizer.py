@@ -1,0 +1,140 @@
+"""Groups, schedulers and their saved state, against one process's unbroken run."""
+
+import copy
+import io
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, mlp, one_process, sized
+from torch import nn
+from torch.optim import lr_scheduler as rates
+
+import bubblelab as bl
+
+pytestmark = pytest.mark.usefixtures("float64")
+SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
+SCHEDULERS = {
+    "one_cycle": lambda o: rates.OneCycleLR(o, max_lr=[0.01, 0.2, 0.05], total_steps=10),
+    "plateau": lambda o: rates.ReduceLROnPlateau(o, factor=0.5, patience=2, threshold=0.5),
+    "lambda": lambda o: rates.LambdaLR(o, [lambda n: 1, lambda n: 0.8**n, lambda n: n / 10]),
+    "sequential": lambda o: rates.SequentialLR(
+        o, [rates.LinearLR(o, total_iters=3), rates.ExponentialLR(o, 0.7), rates.StepLR(o, 2)], [3, 7]
+    ),
+    "restarts": lambda o: rates.CosineAnnealingWarmRestarts(o, 3),
+}
+
+
+def one_group_a_layer(model, lr=0.1):
+    layers = {}
+    for name, parameter in model.named_parameters():
+        layers.setdefault(name[0], []).append((name, parameter))
+    return torch.optim.AdamW([{"params": p, "lr": lr / (1 + int(n))} for n, p in layers.items()])
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n in ("one_cycle", "plateau") else pytest.param(n, marks=pytest.mark.slow) for n in SCHEDULERS],
+)
+def test_a_scheduler_and_named_groups_go_on_under_another_split(name):
+    layers, batches = mlp(3), [tuple(torch.randn(2, 4, 5)) for _ in range(10)]
+    model = copy.deepcopy(nn.Sequential(*layers))
+    optimizer = one_group_a_layer(model)
+    scheduler = SCHEDULERS[name](optimizer)
+    for x, y in batches:
+        loss = F.mse_loss(model(x), y)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step(loss.item()) if name == "plateau" else scheduler.step()
+    assert optimizer.param_groups[1]["lr"] != 0.05
+
+    state = None
+    for stages, lr, part in ((2, 0.1, batches[:5]), (3, 7.0, batches[5:])):  # the saved rates win over 7
+        make = partial(one_group_a_layer, lr=lr)
+        with bl.Pipeline(layers, F.mse_loss, sized("1f1b", stages), make, scheduler=SCHEDULERS[name]) as p:
+            if state:
+                p.load_optimizer_state(state)
+            p.fit(part, progress=False)
+            nn.Sequential(*layers).load_state_dict(p.state_dict())
+            state = through_a_file(p.optimizer_state())
+    assert_close(nn.Sequential(*layers).state_dict(), model.state_dict())
+    assert {key: set(value) for key, value in state.items()} == {
+        key: {"step", "exp_avg", "exp_avg_sq"} for key, _ in model.named_parameters()
+    }
+
+
+def test_lr_keeps_the_ratio_of_groups_on_different_ranks_and_after_a_resume():
+    def make(parameters):
+        lrs = {"0": 0.025, "1": 0.0, "2": 0.1}
+        return torch.optim.SGD([{"params": [p], "lr": lrs[n[0]]} for n, p in parameters.named_parameters()])
+
+    layers, x = mlp(3), torch.randn(4, 5)
+    grads = one_process(layers, x, x, F.mse_loss)[1]
+    ratios = {"0": 0.25, "1": 0, "2": 1}
+    before = nn.Sequential(*layers).state_dict()
+    with bl.Pipeline(layers, F.mse_loss, sized("1f1b", 3), make) as pipeline:
+        pipeline.step(x, x, lr=0)
+        pipeline.load_optimizer_state(through_a_file(pipeline.optimizer_state()))
+        pipeline.step(x, x)
+        assert_close(pipeline.state_dict(), before)
+        pipeline.step(x, x, lr=0.5)
+        assert_close(pipeline.state_dict(), {n: w - 0.5 * ratios[n[0]] * grads[n] for n, w in before.items()})
+
+
+def test_a_filter_may_empty_one_rank_and_a_scheduler_that_runs_out_costs_no_weights():
+    layers, x = mlp(2), torch.randn(4, 5)
+    layers[0].requires_grad_(False)
+    before = nn.Sequential(*layers).state_dict()
+    with bl.Pipeline(
+        layers,
+        F.mse_loss,
+        sized("1f1b"),
+        lambda parameters: SGD([p for p in parameters if p.requires_grad]),
+        scheduler=lambda o: rates.OneCycleLR(o, 0.1, total_steps=4),
+    ) as pipeline:
+        with pytest.raises(bl.WorkerError, match="no rate for this update.*Tried to step"):
+            pipeline.fit([(x, x)] * 9, progress=False)
+        with pytest.raises(ValueError, match="lr= or scheduler="):
+            pipeline.step(x, x, lr=0.1)
+        changed = {name[0] for name, w in pipeline.state_dict().items() if not torch.equal(w, before[name])}
+    assert changed == {"1"}
+
+
+def test_a_state_that_does_not_fit_is_told():
+    layers, x = [nn.Linear(5, 5), nn.Linear(5, 5)], torch.randn(4, 5)
+    with bl.Pipeline(layers, F.mse_loss, sized("1f1b"), SGD, scheduler=SCHEDULERS["restarts"]) as pipeline:
+        pipeline.step(x, x)
+        state = pipeline.optimizer_state()
+        for wrong, message in [
+            ({f"module.{name}": value for name, value in state.items()}, "No name .* matches"),
+            (SGD(layers[0].parameters()).state_dict(), "has no names"),
+            ({"0.weight": {"momentum_buffer": torch.ones(3, 3)}}, "another model"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                pipeline.load_optimizer_state(wrong)
+        with pytest.warns(UserWarning, match="starts from its beginning"):
+            pipeline.load_optimizer_state(dict(state))
+        state["9.bias"] = {}
+        with pytest.warns(UserWarning, match="9.bias.* left out"):
+            pipeline.load_optimizer_state(state)
+
+
+def test_run_step_clips_and_refuses_what_only_training_could_use():
+    layers, x, y = mlp(2), torch.randn(4, 5), torch.randn(4, 5)
+    result = bl.run_step(layers, x, y, F.mse_loss, sized("1f1b"), clip=0.01)
+    model = nn.Sequential(*layers)
+    F.mse_loss(model(x), y).backward()
+    assert 0.01 < result.grad_norm == pytest.approx(nn.utils.clip_grad_norm_(model.parameters(), 0.01).item())
+    assert_close(result.grads, {name: p.grad for name, p in model.named_parameters()})
+    for option in ("optimizer", "scheduler"):
+        with pytest.raises(ValueError, match=f"takes no {option}"):
+            bl.run_step(layers, x, y, F.mse_loss, sized("1f1b"), **{option: SGD})
