@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ...runtime.processes.failures import WorkerError
 from ...runtime.processes.pickling import pickled
 from ...runtime.processes.pool import Pool
-from ..checking.guard import limit_memory
+from ..checking.guard import limit_memory, offer_display
 from ..lab import Lab, is_stub
 from ..notebook import Notebook
 from .released import released_openings
@@ -122,6 +122,7 @@ def _statements(cell: str, text: str, notes: list[str]) -> Iterator[Statement]:
 def _new_namespace() -> Namespace:
     """In the worker."""
     limit_memory()
+    offer_display()
     for method in ("check", "check_all", "show"):  # the grader does the checking
         setattr(Lab, method, lambda *args, **kwargs: None)
     return {"__name__": "__main__"}
