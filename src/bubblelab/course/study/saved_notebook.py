@@ -4,7 +4,7 @@ import ast
 import dis
 import linecache
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType
@@ -15,10 +15,13 @@ from ..labs import LabId
 from ..notebook import Notebook, parse
 from .fingerprints import globals_read
 
+RESTORED = "_restored_statements"  # the notebook's name for the source of what `define_missing` has run
+
 
 class Statement(NamedTuple):
     """One of a cell's outermost statements."""
 
+    source: str
     code: CodeType
     defines: set[str]
     alters: set[str]  # as `table[key] = 1` and `rows.append(row)` do
@@ -57,8 +60,23 @@ def define_missing(path: Path, names: Iterable[str], namespace: dict[str, Any]) 
                 exec(statement.code, namespace)
             except Exception as error:
                 problems.append(f"The code in {statement.code.co_filename} raised {error!r:.200}.")
+            else:
+                namespace.setdefault(RESTORED, []).append(statement.source)
             namespace.update(kept)
     return problems
+
+
+def sources_run(namespace: Mapping[str, Any]) -> list[str]:
+    """The code that this kernel has run. Cells come last, since they replace what was taken from the file."""
+    return [*namespace.get(RESTORED, []), *namespace.get("In", [])]
+
+
+def source_of(node: ast.stmt, cell: str) -> str:
+    """A function or class as it was typed, with its comments. Other statements may share a line."""
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        first = min(each.lineno for each in [node, *node.decorator_list])
+        return "\n".join(cell.splitlines()[first - 1 : node.end_lineno])
+    return ast.unparse(node)
 
 
 def _needed(names: set[str], statements: list[Statement]) -> set[str]:
@@ -87,14 +105,14 @@ def _statements(notebook: Notebook, problems: list[str]) -> Iterator[Statement]:
                 code = compile(ast.Module([node], []), place, "exec")
                 if isinstance(node, ast.Import):
                     modules |= _defined(code)
-                yield Statement(code, _defined(code), _altered(node) - modules)
+                yield Statement(source_of(node, source), code, _defined(code), altered_by(node) - modules)
 
 
 def _defined(code: CodeType) -> set[str]:
     return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_NAME"}
 
 
-def _altered(node: ast.AST) -> set[str]:
+def altered_by(node: ast.AST) -> set[str]:
     match node:
         case ast.Assign(
             targets=[ast.Subscript(value=ast.Name(id=name)) | ast.Attribute(value=ast.Name(id=name))]
@@ -103,7 +121,7 @@ def _altered(node: ast.AST) -> set[str]:
         case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name)))):
             return {name}
         case ast.For() | ast.While() | ast.If() | ast.With():
-            return set().union(*map(_altered, node.body))
+            return set().union(*map(altered_by, node.body))
     return set()
 
 

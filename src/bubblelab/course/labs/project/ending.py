@@ -14,6 +14,7 @@ from ....analysis.costs import Costs
 from ....runtime.processes.pickling import pickled
 from ...checking.attempt import Attempt
 from ...exercise import Wrong
+from ...study.saved_notebook import altered_by, source_of, sources_run
 from .checks import GPIPE, INTERLEAVED, NAIVE, ONE_F_ONE_B, trained
 from .trial import Size, one_process_losses
 
@@ -132,7 +133,7 @@ def write_pipeline(notebook: Namespace, path: str | Path = "my_pipeline.py") -> 
     if _say_what_is_missing(notebook, f"{path} was not written", *wanted):
         return
     try:
-        body = _module(notebook.get("In", []), wanted)
+        body = _module(sources_run(notebook), wanted)
     except ValueError as error:
         print(f"{path} was not written: {error}")
         return
@@ -176,7 +177,7 @@ def _is_as_written(path: Path) -> bool:
 
 def _module(cells: list[str], wanted: list[str]) -> str:
     """The latest definitions of these names, each below the definitions that it uses."""
-    definitions = dict(each for cell in [*cells, IMPORTS] for each in _definitions(cell))
+    definitions = _definitions([*cells, IMPORTS])
     if lost := [name for name in wanted if name not in definitions]:
         raise ValueError(f"this kernel's history has no cell that defines {', '.join(lost)}; run it again.")
     seen: set[str] = set()
@@ -194,27 +195,41 @@ def _module(cells: list[str], wanted: list[str]) -> str:
 
     for name in wanted:
         add(name)
-    imports = [source for source in sources if source.startswith(("import ", "from "))]
+    imports = [source for source in sources if _is_import(source)]
     rest = [source for source in sources if source not in imports]
     return "\n\n\n".join(["\n".join(imports), *rest, MAIN])
 
 
-def _definitions(cell: str) -> Iterator[tuple[str, str]]:
-    """Each name that the cell defines, imports or assigns, with the source of that statement."""
-    lines = cell.splitlines()
-    with suppress(SyntaxError):
-        for node in ast.parse(cell).body:
-            if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                first = min(each.lineno for each in [node, *node.decorator_list])
-                yield node.name, "\n".join(lines[first - 1 : node.end_lineno])
-            elif isinstance(node, ast.Import | ast.ImportFrom):
-                for alias in node.names:
-                    yield alias.asname or alias.name.partition(".")[0], ast.unparse(node)
-            elif isinstance(node, ast.Assign | ast.AnnAssign):
-                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                    for part in ast.walk(target):
-                        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
-                            yield part.id, ast.unparse(node)
+def _definitions(cells: list[str]) -> dict[str, str]:
+    """The source that last defined each name, followed by any that altered it, as `table[key] = 1` does."""
+    definitions: dict[str, str] = {}
+    for cell in cells:
+        with suppress(SyntaxError):
+            for node in ast.parse(cell).body:
+                source = source_of(node, cell)
+                for name in altered_by(node) & definitions.keys():
+                    if not _is_import(definitions[name]):
+                        definitions[name] += f"\n{source}"
+                for name in _defined_by(node):
+                    definitions[name] = source
+    return definitions
+
+
+def _defined_by(node: ast.stmt) -> Iterator[str]:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        yield node.name
+    elif isinstance(node, ast.Import | ast.ImportFrom):
+        for alias in node.names:
+            yield alias.asname or alias.name.partition(".")[0]
+    elif isinstance(node, ast.Assign | ast.AnnAssign):
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            for part in ast.walk(target):
+                if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
+                    yield part.id
+
+
+def _is_import(source: str) -> bool:
+    return source.startswith(("import ", "from "))
 
 
 def _global_names(code: CodeType) -> Iterator[str]:
