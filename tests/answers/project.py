@@ -74,6 +74,7 @@ WRONG = {
         ("width, device=", "width, dtype=torch.float32, device=", "activations' dtype"),
         ("*inputs[m].shape", "*inputs[-1].shape", "rows of that micro-batch"),
         (WAIT, "handles[action].wait()", "Memory grows with M"),
+        ("isend(results.pop(action)", "isend(results[action]", "a result that has been sent"),
         (WAIT, "action in results and handles.pop(action).wait()", "never waited for a send"),
         (WAIT, f"handles[action].wait(); {WAIT}", "waits twice"),
         (".contiguous(), target)", ".contiguous(), target, tag=m + 1)", "NCCL ignores tags"),
@@ -90,6 +91,12 @@ WRONG = {
         "train",
         ("optimizer.zero_grad()", "pass", "Zero the gradients"),
         ("optimizer.step()", "pass", "first update is wrong"),
+        (
+            "targets, microbatches, chunks)",
+            "targets, microbatches)",
+            "a Job with microbatches=2 and chunks=1",
+        ),
+        ("step = step or gpipe_step", "step = gpipe_step", "never called it"),
         ("AdamW(mine.parameters()", "AdamW(mine[0].parameters()", "(?s)chunks=2.*all its stages"),
     ),
     "one_f_one_b_step": [

@@ -186,7 +186,7 @@ def _verdict(result: Result | None) -> str:
     if result is None:
         return "unanswered, or not checked"
     if result.stale:
-        return "stale: it has changed since its check"
+        return "stale: check it again, for it or something that it uses has changed"
     return "passed" if result.passed else "not yet"
 
 

@@ -2,13 +2,14 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 
 import nbformat
 import pytest
 import torch
-from answers.project import notebook
+from answers.project import cells, notebook
 from helpers import ROOT
 from test_exercises import try_answer
 
@@ -17,6 +18,7 @@ from bubblelab.course.grading.grade import Rules, grade
 from bubblelab.course.lab import is_stub
 from bubblelab.course.labs.project import ending, link
 from bubblelab.course.notebook import parse
+from bubblelab.course.study.saved_notebook import define_missing
 
 BROKEN_STAGE = ("return x.grad", "return None")
 BROKEN_EXECUTOR = ("loss += result", "loss = result")
@@ -63,16 +65,16 @@ def test_the_solutions_ring_gets_through_the_strict_link_at_sizes_too_large_to_r
 
 
 @pytest.mark.parametrize(
-    ("name", "slip"),
+    ("name", "slip", "replaced"),
     [
-        ("gpipe_step", BROKEN_EXECUTOR),
-        pytest.param("naive_step", BROKEN_STAGE, marks=pytest.mark.slow),
-        pytest.param("train", BROKEN_EXECUTOR, marks=pytest.mark.slow),
+        ("gpipe_step", BROKEN_EXECUTOR, "Stage and execute"),
+        pytest.param("naive_step", BROKEN_STAGE, "Stage", marks=pytest.mark.slow),
+        pytest.param("train", BROKEN_EXECUTOR, "Stage, execute and gpipe_step", marks=pytest.mark.slow),
     ],
 )
-def test_a_slip_in_earlier_code_is_named_once_and_costs_nothing(name, slip, capsys):
+def test_a_slip_in_earlier_code_is_named_once_and_costs_nothing(name, slip, replaced, capsys):
     try_answer("project", name, notebook(slip)[name])
-    assert capsys.readouterr().out.count("goes on with stand-ins") == 1
+    assert capsys.readouterr().out.count(f"for your {replaced}, and you lose no points") == 1
 
 
 @pytest.mark.slow
@@ -123,6 +125,31 @@ def test_the_file_follows_the_notebook_until_the_learner_changes_it(tmp_path, ca
     ending.write_pipeline(notebook(), path)
     assert path.read_text() == text + "# mine\n"
     assert "left alone" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("run_again", [[], ["train"], ["Stage", *ending.STEPS, "train"]])
+def test_the_file_has_the_code_that_was_taken_from_the_saved_notebook_after_a_restart(run_again, tmp_path):
+    ending.write_pipeline(notebook(), tmp_path / "before.py")
+    names = {"__name__": "__main__"}
+    define_missing(ROOT / "solutions" / "project.ipynb", ["Stage", *ending.STEPS, "train"], names)
+    names["In"] = [
+        cell
+        for cell in cells()
+        if any(f"def {name}(" in cell or f"class {name}" in cell for name in run_again)
+    ]
+    ending.write_pipeline(names, tmp_path / "after.py")
+    assert (tmp_path / "after.py").read_text() == (tmp_path / "before.py").read_text()
+
+
+def test_the_file_fills_in_a_table_as_the_notebook_did(tmp_path):
+    path = tmp_path / "my_pipeline.py"
+    names = notebook()
+    names["In"].append("COST = {}\nCOST['W'] = 9")
+    names["In"].append("COST = {}\nCOST['F'] = 1\nCOST.update(B=2)\ntorch.manual_seed(1)")
+    names["In"].append("def gpipe_step(job):\n    return COST")
+    ending.write_pipeline(names, path)
+    assert runpy.run_path(path)["gpipe_step"](None) == {"F": 1, "B": 2}
+    assert "manual_seed" not in path.read_text()
 
 
 def test_code_that_needs_the_toolkits_runtime_is_not_written(tmp_path, capsys):

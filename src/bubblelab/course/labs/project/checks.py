@@ -51,9 +51,18 @@ def with_earlier_code(attempt: Attempt, stand_ins: StandIns, judge: Callable[[St
     judge(stand_ins)
     _on_stand_ins[id(attempt)] = attempt
     print(
-        f"This check goes on with stand-ins for your {' and '.join(stand_ins)}, and you lose no points here. "
+        f"This check goes on with {_described(stand_ins)}, and you lose no points here. "
         f"With your own earlier code it fails:\n{textwrap.indent(reason, '    ')}"
     )
+
+
+def _described(stand_ins: StandIns) -> str:
+    """A stand-in also replaces the code that its original calls, where the fault may well lie."""
+    if "gpipe_step" in stand_ins:
+        return "stand-ins for your Stage, execute and gpipe_step"
+    if "execute" in stand_ins:
+        return "stand-ins for your Stage and execute"
+    return "a stand-in for your Stage"
 
 
 def is_for_show(attempt: Attempt) -> bool:
@@ -218,7 +227,7 @@ class StepCheck:
         try:
             trace = self.judged(attempt, {}, size, PACE.per_chunk(chunks))
         except Wrong:
-            print(f"This step ran with stand-ins for your {' and '.join(self.stand_ins)}.")
+            print(f"This step ran with {_described(self.stand_ins)}.")
             _draw(self.judged(attempt, self.stand_ins, size, PACE.per_chunk(chunks)))
             return
         _draw(trace)
@@ -251,8 +260,9 @@ def _require_flat(few: Trace, many: Trace, message_bytes: int) -> None:
         if after > before + message_bytes:
             raise expect.fault(
                 f"Memory grows with M: rank {rank} peaks at {before} bytes for M={few.schedule.microbatches} "
-                f"and at {after} for M={many.schedule.microbatches}.\nA handle keeps its tensor alive. Wait "
-                "for each send during the step, and then keep neither it nor any input that has been used.",
+                f"and at {after} for M={many.schedule.microbatches}.\nSomething is kept after its last "
+                "use: a result that has been sent, an input that has been used, or a handle, which keeps its "
+                "tensor alive. Wait for each send during the step, and then drop its handle.",
                 many,
             )
 
@@ -285,9 +295,11 @@ INTERLEAVED = StepCheck(
 )
 
 
-def trained(attempt: Attempt, stand_ins: StandIns, size: Size, steps: int, **options: object) -> list[float]:
+def trained(
+    attempt: Attempt, stand_ins: StandIns, size: Size, steps: int, step: Answer | None
+) -> list[float]:
     """The losses of a training run that are one process's."""
-    returned = run_training(attempt, stand_ins, size, steps, **options)
+    returned = run_training(attempt, stand_ins, size, steps, step)
     if not isinstance(returned, list | tuple) or len(returned) != steps:
         raise Wrong(f"Expected {steps} losses on the last rank, one for each batch; got {returned!r:.60}.")
     losses = [expect.number(loss, "Each loss") for loss in returned]
@@ -297,22 +309,22 @@ def trained(attempt: Attempt, stand_ins: StandIns, size: Size, steps: int, **opt
         "The first update was right. Zero the gradients for each batch, and make the optimizer only once.",
     ]
     expected = one_process_losses(size.ranks * size.chunks, size.rows, steps)
-    for step, (found, wanted) in enumerate(zip(losses, expected)):
+    for number, (found, wanted) in enumerate(zip(losses, expected)):
         if abs(found - wanted) > 1e-7:
-            problem = f"Loss {step} is {found:.8f}, and one process has {wanted:.8f}."
-            raise Wrong(f"{problem}\n{causes[min(step, 2)]}")
+            problem = f"Loss {number} is {found:.8f}, and one process has {wanted:.8f}."
+            raise Wrong(f"{problem}\n{causes[min(number, 2)]}")
     return losses
 
 
 def check_train(attempt: Attempt, ranks: int, microbatches: int, chunks: int) -> None:
     size = Size(ranks, microbatches, chunks, 2 * microbatches + 1)
-    options = {"step": whole_model_step} if chunks > 1 else {}  # their GPipe has one chunk
+    step = whole_model_step if chunks > 1 else None  # their GPipe has one chunk
 
     def judge(stand_ins: StandIns) -> None:
-        trained(attempt, stand_ins, size, steps=4, **options)
+        trained(attempt, stand_ins, size, steps=4, step=step)
 
     def tell(attempt: Attempt) -> None:
-        print(f"The last rank returned {run_training(attempt, {}, size, steps=4, **options)!r:.200}.")
+        print(f"The last rank returned {run_training(attempt, {}, size, steps=4, step=step)!r:.200}.")
 
     if is_for_show(attempt):
         without_verdict(attempt, tell)

@@ -111,16 +111,39 @@ def run_step(
     return _launch(attempt, stand_ins, script, size.ranks, advice)
 
 
-def run_training(attempt: Attempt, stand_ins: StandIns, size: Size, steps: int, **options: object) -> object:
-    """What `train` returns on the last rank."""
+def run_training(
+    attempt: Attempt, stand_ins: StandIns, size: Size, steps: int, step: Answer | None
+) -> object:
+    """What `train` returns on the last rank. With no `step` it uses its default."""
 
     def script(train: Answer, tap: link.Tap, rank: int) -> object:
-        batches = [text_batch(size.rows, LENGTH, step) for step in range(steps)]
+        batches = [text_batch(size.rows, LENGTH, number) for number in range(steps)]
         layers = model(size.ranks * size.chunks)
-        return train(layers, batches, size.microbatches, size.chunks, LEARNING_RATE, **options)
+        arguments = layers, batches, size.microbatches, size.chunks, LEARNING_RATE
+        if step is None:
+            return train(*arguments)
+        jobs: list[Job] = []
+
+        def watched_step(job: Job) -> object:
+            _require_sizes(job, size)
+            jobs.append(job)
+            return step(job)
+
+        losses = train(*arguments, step=watched_step)
+        if not jobs:
+            raise Wrong("`train` was given a `step`, and never called it.")
+        return losses
 
     advice = "Every rank must call the step once for each batch."
     return _launch(attempt, stand_ins, script, size.ranks, advice)[-1]
+
+
+def _require_sizes(job: Job, size: Size) -> None:
+    if (job.microbatches, job.chunks) != (size.microbatches, size.chunks):
+        raise Wrong(
+            f"The step got a Job with microbatches={job.microbatches!r:.20} and chunks={job.chunks!r:.20}. "
+            f"Pass on those that `train` was given, which are {size.microbatches} and {size.chunks}."
+        )
 
 
 def _launch(
