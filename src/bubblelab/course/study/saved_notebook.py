@@ -4,7 +4,7 @@ import ast
 import dis
 import linecache
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType
@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 from ...files import read_text
 from ..labs import LabId
 from ..notebook import Notebook, parse
+from ..statements import RESTORED, altered_by, source_of
 from .fingerprints import globals_read
-
-RESTORED = "_restored_statements"  # the notebook's name for the source of what `define_missing` has run
 
 
 class Statement(NamedTuple):
@@ -66,19 +65,6 @@ def define_missing(path: Path, names: Iterable[str], namespace: dict[str, Any]) 
     return problems
 
 
-def sources_run(namespace: Mapping[str, Any]) -> list[str]:
-    """The code that this kernel has run. Cells come last, since they replace what was taken from the file."""
-    return [*namespace.get(RESTORED, []), *namespace.get("In", [])]
-
-
-def source_of(node: ast.stmt, cell: str) -> str:
-    """A function or class as it was typed, with its comments. Other statements may share a line."""
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        first = min(each.lineno for each in [node, *node.decorator_list])
-        return "\n".join(cell.splitlines()[first - 1 : node.end_lineno])
-    return ast.unparse(node)
-
-
 def _needed(names: set[str], statements: list[Statement]) -> set[str]:
     makers = [each for each in statements if (each.defines | each.alters) & names]
     wider = names.union(*(globals_read(each.code) for each in makers))
@@ -110,19 +96,6 @@ def _statements(notebook: Notebook, problems: list[str]) -> Iterator[Statement]:
 
 def _defined(code: CodeType) -> set[str]:
     return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_NAME"}
-
-
-def altered_by(node: ast.AST) -> set[str]:
-    match node:
-        case ast.Assign(
-            targets=[ast.Subscript(value=ast.Name(id=name)) | ast.Attribute(value=ast.Name(id=name))]
-        ):
-            return {name}
-        case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name)))):
-            return {name}
-        case ast.For() | ast.While() | ast.If() | ast.With():
-            return set().union(*map(altered_by, node.body))
-    return set()
 
 
 def _is_lab(path: Path, lab: LabId) -> bool:

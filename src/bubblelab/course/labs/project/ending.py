@@ -14,7 +14,7 @@ from ....analysis.costs import Costs
 from ....runtime.processes.pickling import pickled
 from ...checking.attempt import Attempt
 from ...exercise import Wrong
-from ...study.saved_notebook import altered_by, source_of, sources_run
+from ...statements import altered_by, source_of, sources_run
 from .checks import GPIPE, INTERLEAVED, NAIVE, ONE_F_ONE_B, trained
 from .trial import Size, one_process_losses
 
