@@ -128,17 +128,23 @@ def test_a_second_interrupt_ends_a_step_that_never_would(start, tmp_path):
 def test_the_stop_button_leaves_the_weights_for_the_next_cell(tmp_path):
     env = os.environ | {"IPYTHONDIR": str(tmp_path), "TMPDIR": str(tmp_path)}
     manager, client = start_new_kernel(PATIENCE, cwd=tmp_path, env=env)
+
+    def reply_to(request):
+        while (reply := client.get_shell_msg(timeout=PATIENCE))["parent_header"]["msg_id"] != request:
+            pass
+        return reply["content"]
+
     try:
-        client.execute(TRAIN, stop_on_error=False)
+        training = client.execute(TRAIN, stop_on_error=False)
         worker = waiting_worker(tmp_path)
         manager.interrupt_kernel()
         time.sleep(0.3)
         (tmp_path / "go").touch()
-        reply = client.get_shell_msg(timeout=PATIENCE)["content"]
+        reply = reply_to(training)
         assert reply["ename"] == "KeyboardInterrupt" and "state_dict()" in "".join(reply["traceback"])
         assert_gone([worker])
-        client.execute("assert [bias.item() for bias in p.state_dict().values()] == [3, 3]")
-        assert client.get_shell_msg(timeout=PATIENCE)["content"]["status"] == "ok"
+        check = client.execute("assert [bias.item() for bias in p.state_dict().values()] == [3, 3]")
+        assert reply_to(check)["status"] == "ok"
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
