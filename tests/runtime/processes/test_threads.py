@@ -1,7 +1,9 @@
 """Threads inside a worker, and threads that share a Pipeline."""
 
+import gc
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -77,3 +79,18 @@ def test_threads_that_share_a_pipeline_each_get_their_own_answer():
     with pipeline, ThreadPoolExecutor(4) as threads:
         losses = list(threads.map(lambda batch: pipeline.evaluate(*batch).loss, batches))
     assert losses == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_watchdog_keeps_no_tensor_alive():
+    def work(rank, ranks):
+        def use():
+            tensor = torch.ones(1)
+            time.sleep(0.6)  # two heartbeats see this frame
+            return weakref.ref(tensor)
+
+        gc.disable()
+        reference = use()
+        time.sleep(0.1)
+        return reference() is None
+
+    assert bl.launch(work, 1) == [True]

@@ -94,6 +94,7 @@ class Watchdog:
 def _status(waits: dict[int, Wait], unchanged: bool) -> Status:
     """Where the main thread is, unless it has left the waiting to another."""
     frames = sys._current_frames()
+    del frames[threading.get_ident()]  # this frame would make a cycle, which keeps the others' tensors alive
     waiting = [thread for thread in waits if thread in frames]
     main = threading.main_thread().ident or 0
     shown = waiting[0] if waiting and main not in waiting else main
@@ -101,7 +102,7 @@ def _status(waits: dict[int, Wait], unchanged: bool) -> Status:
     if not waiting:
         return Status(lines, "", still=False)
     bystanders = [thread.ident for thread in threading.enumerate() if isinstance(thread, TMonitor)]
-    others = frames.keys() - {*waiting, *bystanders, threading.get_ident()}
+    others = frames.keys() - {*waiting, *bystanders}
     still = unchanged and all(_needs_another_thread(frames[thread]) for thread in others)
     return Status(lines, waits[shown].purpose, still)
 
