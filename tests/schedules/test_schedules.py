@@ -206,7 +206,7 @@ def test_simulating_loads_neither_torch_nor_matplotlib():
 
 
 def test_a_comment_may_follow_a_row_but_a_spreadsheets_error_is_none():
-    text = '0F0,0B0 # rank 0, not 0F1\n1F0,1B0,"#rank 1"\n"# the end"'
+    text = '```csv\n0F0,0B0 # rank 0, not 0F1\n1F0,1B0,"#rank 1"\n"# the end"\n```'
     assert bl.Schedule.from_csv(text).to_csv() == "0F0,0B0\n1F0,1B0\n"
     with pytest.raises(bl.ScheduleError, match="#REF!"):
         bl.Schedule.from_csv("0F0,0B0,#REF!")

@@ -33,7 +33,7 @@ def parse_rows(text: str) -> list[list[Action]]:
     rows = []
     actions = 0
     for number, line in enumerate(text.lstrip("\ufeff").upper().splitlines(), start=1):
-        if line.lstrip(' "').startswith("SEP="):
+        if line.lstrip(' "').startswith(("SEP=", "```")):
             continue
         line = COMMENT.sub("", line)
         line = SPACED_ACTION.sub(r"\1\2\3", OVERLAPPED.sub(r"\1", line))

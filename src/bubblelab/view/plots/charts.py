@@ -44,6 +44,7 @@ def plot_memory(*traces: Trace | Iterable[Trace]) -> Figure:
             times, levels = zip(*steps, (trace.makespan, steps[-1][1]))
             ax.step(times, levels, where="post", color=colours[rank], linewidth=1.6, label=f"rank {rank}")
         what, how = heading(trace).rsplit(": ", 1)
+        how = how.replace("(disturbed) ", "\n(disturbed) ")  # one line has no room for it
         title = f"{what}, peak {_peak(trace)}\n{how}"
         ax.set_title(title, x=0, ha="left", fontsize=10, color=INK, parse_math=False)
         ax.set(xlim=(0, until), xlabel=time_label(group))
