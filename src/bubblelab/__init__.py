@@ -25,6 +25,7 @@ _HOMES = {
     "WorkerError": "runtime.processes.failures",
     "device": "runtime.devices",
     "Recorder": "runtime.recording.recorder",
+    "MismatchWarning": "runtime.check.mismatch",
     "run_step": "runtime.step",
     "Pipeline": "runtime.pipeline",
     "to_pytorch": "runtime.pytorch",

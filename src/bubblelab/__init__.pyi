@@ -14,6 +14,7 @@ from .course.lab import Lab as Lab
 from .models.gpt import gpt as gpt
 from .models.gpt import gpt_loss as gpt_loss
 from .models.text import text_batch as text_batch
+from .runtime.check.mismatch import MismatchWarning as MismatchWarning
 from .runtime.devices import device as device
 from .runtime.pipeline import Pipeline as Pipeline
 from .runtime.processes.failures import WorkerError as WorkerError

@@ -128,7 +128,7 @@ def test_a_state_that_does_not_fit_is_told():
             pipeline.load_optimizer_state(state)
 
 
-def test_run_step_clips_and_refuses_what_only_training_could_use():
+def test_run_step_clips_and_tells_of_what_only_training_could_use():
     layers, x, y = mlp(2), torch.randn(4, 5), torch.randn(4, 5)
     result = bl.run_step(layers, x, y, F.mse_loss, sized("1f1b"), clip=0.01)
     model = nn.Sequential(*layers)
@@ -136,5 +136,5 @@ def test_run_step_clips_and_refuses_what_only_training_could_use():
     assert 0.01 < result.grad_norm == pytest.approx(nn.utils.clip_grad_norm_(model.parameters(), 0.01).item())
     assert_close(result.grads, {name: p.grad for name, p in model.named_parameters()})
     for option in ("optimizer", "scheduler"):
-        with pytest.raises(ValueError, match=f"takes no {option}"):
+        with pytest.warns(UserWarning, match=f"uses no {option}"):
             bl.run_step(layers, x, y, F.mse_loss, sized("1f1b"), **{option: SGD})

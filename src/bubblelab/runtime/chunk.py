@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .batches import Microbatches
+from .batches import Microbatches, Premade
 from .comm.messages import Message, pack, unpack
 from .devices import device
 from .graph_input import GraphInput
@@ -28,7 +28,7 @@ class Graph(NamedTuple):
 class Chunk:
     layers: nn.Module
     recorder: Recorder
-    inputs: Microbatches | None  # on the first virtual stage
+    inputs: Microbatches | Premade | None  # on the first virtual stage
     loss: Loss | None  # on the last
     autocast: torch.dtype | None
     graphs: dict[int, Graph] = field(default_factory=dict)

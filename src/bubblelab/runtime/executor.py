@@ -6,17 +6,30 @@ from ..schedules.actions import Action
 from .chunk import Chunk
 from .comm.transfer_order import Post, Program
 from .comm.transport import Transport
+from .processes.failures import Failure
 from .recording.recorder import Recorder
 
 
-def execute(program: Program, chunks: Mapping[int, Chunk], transport: Transport, recorder: Recorder) -> None:
+def execute(
+    program: Program, chunks: Mapping[int, Chunk], transport: Transport, recorder: Recorder
+) -> Failure | None:
+    """After an error the messages still go round, empty, so that every rank ends with its weights."""
+    failure = None
     for instruction in program:
         if isinstance(instruction, Post):
             transport.post(instruction)
-        else:
-            transport.wait_for_input(instruction)
+            continue
+        transport.wait_for_input(instruction)
+        if transport.abandoned:
+            transport.abandon(instruction)
+            continue
+        try:
             with recorder.action(*instruction):
                 run_action(instruction, chunks[instruction.stage], transport)
+        except Exception as error:
+            failure = Failure.of(error)
+            transport.abandon(instruction)
+    return failure
 
 
 def run_action(action: Action, chunk: Chunk, transport: Transport) -> None:

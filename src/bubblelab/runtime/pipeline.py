@@ -22,16 +22,17 @@ from ..arguments import require_count, require_positive, takes
 from ..schedules.schedule import Schedule
 from ..schedules.validation import validate
 from . import rescue
-from .batches import split_batch
+from .batches import Cutter, Microbatches, Premade
+from .check.checker import Checker
 from .comm.transfer_order import Program, order_transfers
 from .fit import Batch, fit
 from .interrupts import interrupts
-from .loss import LossFn, LossWeight
+from .loss import LossFn, LossWeight, require_reduction
 from .optimizer import MakeOptimizer, MakeScheduler
 from .optimizer_state import OptimizerState
 from .placement import Layer, checked_layers, cut, find_ties, layer_number
 from .processes import torchrun
-from .processes.failures import WorkerError
+from .processes.failures import WorkerError, raised
 from .processes.pickling import pickled
 from .processes.pool import Pool, current_seed
 from .processes.torchrun import TorchrunPool
@@ -39,6 +40,7 @@ from .processes.turns import calls_take_turns
 from .rank import Rank, RankBatch, RankOptions, RankResult
 from .recompute import with_recomputation
 from .recording.recorder import require_pace
+from .sample_dims import Dims
 
 T = TypeVar("T")
 
@@ -66,7 +68,7 @@ class Pipeline:
     Args:
         layers: Modules that run one after another, as in nn.Sequential. In place of one, a function of no
             arguments may build it; only the rank that holds that layer calls it.
-        loss_fn: A function of (output, targets) that returns the mean loss.
+        loss_fn: A function of (output, targets) that returns one number, a mean or a sum.
         schedule: Gives the number of ranks and of micro-batches, and each rank's order of actions.
         optimizer: A function of a list of parameters, such as `lambda p: torch.optim.AdamW(p, lr=1e-3)`.
             Each rank calls it with its own. Without one, there is no `step`, `update` or `fit`.
@@ -78,8 +80,17 @@ class Pipeline:
             and the second four. By default the layers are shared out evenly.
         tied: Groups of names that are one weight, such as [("0.weight", "5.weight")]. Only layers given as
             functions need this; among modules, shared weights are found.
-        loss_weight: A function of a micro-batch's targets that returns what `loss_fn` divides by. It is
-            needed only where that is neither the number of samples nor cross-entropy's own divisor.
+        reduction: What `loss_fn` divides by: "sum" for nothing, "mean" for the samples, or "tokens" for the
+            targets other than -100. With "auto", the check finds it.
+        loss_weight: A function of a micro-batch's targets that returns what `loss_fn` divides by, in place
+            of `reduction`.
+        input_dims: The dimension of the inputs that holds the samples: a number, None for what all samples
+            share, "items" for a list with an item a sample, or a dict or tuple of these, shaped like the
+            inputs. "auto" cuts each tensor whose first dimension is as long as the first tensor's.
+        target_dims: The same for the targets.
+        premade: Inputs and targets are lists of M micro-batches, whose shapes may differ.
+        check: Compare the first batch with what one process would get, and warn with MismatchWarning if they
+            differ. Layers and loss are called a few more times for that, on copies.
         autocast: torch.bfloat16 runs the layers and the loss under torch.autocast.
         recompute: Keep only each chunk's input, and run its forward again before its backward.
         pace: Costs in seconds. Each action is padded to its cost, and `comm` and `bandwidth` emulate a slow
@@ -100,7 +111,12 @@ class Pipeline:
         clip: float | None = None,
         cuts: Sequence[int] | None = None,
         tied: Iterable[Sequence[str]] = (),
+        reduction: str = "auto",
         loss_weight: LossWeight | None = None,
+        input_dims: Dims = "auto",
+        target_dims: Dims = "auto",
+        premade: bool = False,
+        check: bool = True,
         autocast: torch.dtype | None = None,
         recompute: bool = False,
         pace: Costs | None = None,
@@ -114,6 +130,7 @@ class Pipeline:
         require_positive("timeout", timeout)
         _require_functions(loss_fn, optimizer, loss_weight)
         _require_scheduler(scheduler, optimizer)
+        require_reduction(reduction, loss_weight, can_be_found=check and not premade)
         if autocast not in (None, torch.bfloat16):
             raise ValueError(
                 f"autocast must be torch.bfloat16 or None (float16 needs loss scaling); got {autocast!r}."
@@ -128,7 +145,10 @@ class Pipeline:
             timeout += simulate(schedule, pace).makespan
         self._options = RankOptions(
             loss_fn=loss_fn,
+            reduction=reduction,
             loss_weight=loss_weight,
+            premade=premade,
+            check=check,
             optimizer=optimizer,
             scheduler=scheduler,
             clip=clip,
@@ -140,6 +160,8 @@ class Pipeline:
             memory=memory,
             seed=current_seed(),
         )
+        self._cutter = Cutter(schedule.microbatches, input_dims, target_dims, premade)
+        self._checker = Checker(layers, self._layers, trials=check)
         self._schedule = schedule
         self._device = device
         self._timeout = timeout
@@ -169,7 +191,7 @@ class Pipeline:
     def evaluate(self, inputs: Any, targets: Any) -> Result:
         """Forwards only, in eval mode, keeping no activations."""
         with self._uninterrupted():
-            return self._run_batch(Rank.evaluate, inputs, targets)
+            return self._run_batch(Rank.evaluate, inputs, targets, allow_fewer=True, training=False)
 
     def fit(self, batches: Iterable[Batch], accumulate: int = 1, progress: bool = True) -> list[float]:
         """One update for every `accumulate` batches of (inputs, targets). Returns each update's mean loss."""
@@ -261,9 +283,11 @@ class Pipeline:
         """Under torchrun, a rank that stopped between two calls would leave the others in the next."""
         return interrupts.noted() if self._options.optimizer and torchrun.world_size() else nullcontext()
 
-    def _step(self, inputs: Any, targets: Any, lr: float | None, scale: float = 1.0) -> Result:
+    def _step(
+        self, inputs: Any, targets: Any, lr: float | None, scale: float = 1.0, allow_fewer: bool = False
+    ) -> Result:
         with self._uninterrupted():
-            result = self._run_batch(partial(Rank.step, lr=lr), inputs, targets, scale)
+            result = self._run_batch(partial(Rank.step, lr=lr), inputs, targets, scale, allow_fewer)
             return replace(result, grad_norm=self._after_update(result.grad_norm))
 
     def _train_on(self, group: list[Batch]) -> float:
@@ -272,8 +296,10 @@ class Pipeline:
         *earlier, last = group
         with self._uninterrupted():
             try:
-                results = [self._run_batch(Rank.backward, *batch, scale) for batch in earlier]
-                results.append(self._step(*last, None, scale))
+                results = [
+                    self._run_batch(Rank.backward, *batch, scale, allow_fewer=True) for batch in earlier
+                ]
+                results.append(self._step(*last, None, scale, allow_fewer=True))
             except Exception:
                 if earlier:
                     with suppress(RuntimeError):  # the workers may have ended
@@ -306,23 +332,47 @@ class Pipeline:
         return float(lr)
 
     def _run_batch(
-        self, method: Callable[..., RankResult], inputs: Any, targets: Any, scale: float = 1.0
+        self,
+        method: Callable[..., RankResult],
+        inputs: Any,
+        targets: Any,
+        scale: float = 1.0,
+        allow_fewer: bool = False,
+        training: bool = True,
     ) -> Result:
-        """Call a method of Rank on every rank, with that rank's part of the batch."""
-        schedule = self._schedule
-        first = schedule.placement[0]
-        last = schedule.placement[schedule.virtual_stages - 1]
-        inputs, targets = split_batch(inputs, targets, schedule.microbatches)
+        """Cut the batch, check it if it is of a new kind, and call a method of Rank with it."""
+        split_inputs, split_targets = self._cutter.cut(inputs, targets, allow_fewer)
+        on_ranks = partial(self._with_batch, split_inputs, split_targets, scale)
+        self._checker.before(inputs, split_inputs, split_targets, training, on_ranks)
+        results = self._with_batch(split_inputs, split_targets, scale, method)
+        for rank, result in enumerate(results):
+            if result.failure:
+                if training:
+                    self._on_every_rank(lambda rank: rank.weights.drop_grads())
+                raise raised(rank, result.failure, self._checker.after_failure(split_inputs))
+        self._checker.after(finding for result in results for finding in result.findings)
+        (last,) = [result for result in results if result.loss is not None]
+        assert last.loss is not None
+        trace = Trace.join((result.trace for result in results), self._schedule.name)
+        return Result(last.loss, trace, grad_norm=last.grad_norm)
+
+    def _with_batch(
+        self,
+        inputs: Microbatches | Premade,
+        targets: Microbatches | Premade,
+        scale: float,
+        job: Callable[..., T],
+    ) -> list[T]:
+        """Call `job(rank, batch=...)` on every rank, with that rank's part of the batch."""
+        first = self._schedule.placement[0]
+        last = self._schedule.placement[self._schedule.virtual_stages - 1]
         pool = self._started_pool()
         jobs = []
         for rank in pool.local_ranks:
-            batch = RankBatch(inputs if rank == first else None, targets if rank == last else None, scale)
-            jobs.append(partial(method, batch=batch))
-        results = pool.run(jobs, self._timeout, "The batch")
-        loss = results[last].loss
-        assert loss is not None
-        trace = Trace.join((result.trace for result in results), schedule.name)
-        return Result(loss, trace, grad_norm=results[last].grad_norm)
+            own_inputs = inputs if rank == first else None
+            own_targets = targets if rank == last else None
+            jobs.append(partial(job, batch=RankBatch(own_inputs, own_targets, inputs.ranges, scale)))
+        return pool.run(jobs, self._timeout, "The batch")
 
     def _on_every_rank(self, job: Callable[[Rank], T]) -> list[T]:
         with self._uninterrupted():
@@ -345,7 +395,6 @@ class Pipeline:
             self._pool = pool_type(self._schedule.stages, self._device)
             builders = [self._rank_builder(rank, programs[rank]) for rank in self._pool.local_ranks]
             self._pool.build(builders, self._timeout, "A layer")
-            self._warn_of_batch_norm()
         return self._pool
 
     def _rank_builder(self, rank: int, program: Program) -> Callable[[], Rank]:
@@ -355,15 +404,6 @@ class Pipeline:
             if self._schedule.placement[stage] == rank:
                 layers.update({number: self._layers[number] for number in part})
         return partial(Rank, layers, program, self._options)
-
-    def _warn_of_batch_norm(self) -> None:
-        names = [name for found in self._on_every_rank(Rank.batch_norms) for name in found]
-        if names:
-            warnings.warn(
-                f"Layer {names[0]} is a BatchNorm, which trains on one micro-batch at a time, so the "
-                "result differs from one process's on the whole batch; LayerNorm and GroupNorm do not.",
-                stacklevel=6,
-            )
 
     def _require_optimizer(self) -> None:
         if self._options.optimizer is None:

@@ -1,5 +1,6 @@
 """The state of every random generator that a layer may draw from: torch's, NumPy's and Python's."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,6 +30,14 @@ class RandomState:
             numpy=np.random.get_state(legacy=False),
             python=random.getstate(),
         )
+
+    def has_moved(self) -> bool:
+        """Has anything been drawn since this was captured?"""
+        now = RandomState.capture()
+        torchs = zip([self.cpu, *self.gpus.values()], [now.cpu, *now.gpus.values()])
+        if not all(torch.equal(before, after) for before, after in torchs):
+            return True
+        return self.python != now.python or pickle.dumps(self.numpy) != pickle.dumps(now.numpy)
 
     def restore(self) -> None:
         torch.set_rng_state(self.cpu)

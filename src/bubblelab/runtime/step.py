@@ -1,5 +1,6 @@
 """One real step, measured."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -22,8 +23,8 @@ def run_step(
     With `clip`, the gradients are clipped, and `grad_norm` is their norm before it.
     """
     for name in ("optimizer", "scheduler"):
-        if options.get(name) is not None:
-            raise ValueError(f"run_step updates no weights, so it takes no {name}; use bl.Pipeline to train.")
+        if options.pop(name, None) is not None:
+            warnings.warn(f"run_step updates no weights, and uses no {name}; bl.Pipeline does.", stacklevel=2)
     with Pipeline(layers, loss_fn, schedule, **{"memory": True, **options}) as pipeline:
         result = pipeline.backward(inputs, targets)
         result = replace(result, grads=pipeline.grads())

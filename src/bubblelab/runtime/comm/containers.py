@@ -1,5 +1,6 @@
 """Find the tensors in any container, and put others in their places.
 
+>>> import torch
 >>> structure, tensors = flatten({"x": torch.ones(2), "note": "kept"})
 >>> unflatten(structure, [2 * tensors[0]])
 {'x': tensor([2., 2.]), 'note': 'kept'}
@@ -10,21 +11,20 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..processes.pickling import Pickler
 
 
-def flatten(value: object) -> tuple[bytes, list[Tensor]]:
-    """All of `value` but its tensors, and those tensors, each once. pickle does the searching."""
+def flatten(value: object, kinds: tuple[type, ...] = (Tensor,)) -> tuple[bytes, list[Any]]:
+    """All of `value` but its tensors (or other `kinds`), and those, each once. pickle does the searching."""
     file = io.BytesIO()
-    flattener = _Flattener(file)
+    flattener = _Flattener(file, kinds)
     flattener.dump(value)
     return file.getvalue(), flattener.tensors
 
 
-def unflatten(structure: bytes, tensors: Sequence[Tensor]) -> Any:
+def unflatten(structure: bytes, tensors: Sequence[Any]) -> Any:
     return _Unflattener(structure, tensors).load()
 
 
@@ -34,13 +34,14 @@ def map_tensors(fn: Callable[[Tensor], Tensor], value: object) -> Any:
 
 
 class _Flattener(Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        self.tensors: list[Tensor] = []
+    def __init__(self, file: io.BytesIO, kinds: tuple[type, ...]) -> None:
+        self.kinds = kinds
+        self.tensors: list[object] = []
         self.indices: dict[int, int] = {}  # by a tensor's id
         super().__init__(file)
 
     def persistent_id(self, obj: object) -> int | None:
-        if not isinstance(obj, torch.Tensor):
+        if not isinstance(obj, self.kinds):
             return None
         if id(obj) not in self.indices:
             self.indices[id(obj)] = len(self.tensors)

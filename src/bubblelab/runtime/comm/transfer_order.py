@@ -71,4 +71,13 @@ def order_transfers(schedule: Schedule, costs: Costs | None = None) -> list[Prog
 
 def forwards_only(program: Program) -> Program:
     """The program for evaluation. Leaving things out of a global order leaves a global order."""
-    return [each for each in program if (each.action if isinstance(each, Post) else each).kind == "F"]
+    return [each for each in program if _action_of(each).kind == "F"]
+
+
+def first_microbatches(program: Program, count: int) -> Program:
+    """The program for a batch with fewer micro-batches than the schedule has."""
+    return [each for each in program if _action_of(each).microbatch < count]
+
+
+def _action_of(instruction: Action | Post) -> Action:
+    return instruction.action if isinstance(instruction, Post) else instruction

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...schedules.actions import Action
-from ...schedules.dependencies import MessageId, needs
+from ...schedules.dependencies import MessageId, needs, produces
 from ..devices import current_hardware, device
 from ..recording.clock import sleep_until
 from ..recording.recorder import StepRecorder
@@ -20,6 +20,7 @@ from .messages import Message
 from .transfer_order import Post, Program
 from .wire import as_bytes, from_wire, to_wire
 
+EMPTY = Message([], [], b"", [])  # what a rank sends once the step has failed
 Handle = dist.Work | None  # as isend and irecv return it
 
 
@@ -50,6 +51,7 @@ class Transport:
         self.incoming: dict[MessageId, Incoming] = {}
         self.inbox: dict[MessageId, Message] = {}
         self.link_free: dict[int, float] = {}  # by peer, when the emulated link to it will be free
+        self.abandoned = False  # an action has failed, here or on a rank that this one has heard from
         posts = [each for each in program if isinstance(each, Post)]
         self.sends = {post.message: post for post in posts if post.verb == "send"}
         for post in posts:
@@ -97,6 +99,15 @@ class Transport:
         self.recorder.arrived(post.peer, post.action, header.sent, _size(buffers))
         tensors = [from_wire(buffer, spec, device()) for buffer, spec in zip(buffers, header.specs)]
         self.inbox[needed] = header.message._replace(tensors=tensors)
+        self.abandoned |= header.message.structure == EMPTY.structure
+
+    def abandon(self, action: Action) -> None:
+        """In place of `action`: let go of its input, and send an empty result."""
+        self.abandoned = True
+        self.inbox.clear()
+        result = produces(action, self.last_stage)
+        if result in self.sends and result not in self.outbox:
+            self._send(result, EMPTY)
 
     def _send(self, name: MessageId, message: Message) -> None:
         """The header leaves now, so that the receiver is ready for the payload."""

@@ -21,7 +21,8 @@ WORKER = str(Path(__file__).with_name("worker.py"))
 
 
 class WorkerError(RuntimeError):
-    """A run on several processes failed. All its workers have been stopped.
+    """A run on several processes failed. Its workers have been stopped, unless a Pipeline's layer
+    or loss raised the error: then they live on with their weights, until the pipeline is closed.
 
     `kind` is the name of the exception that a worker raised, or "deadlock", "timeout" or "killed".
     `rank` is the rank at fault, where there is just one.
@@ -60,9 +61,11 @@ def lines_of(frames: Iterable[tuple[FrameType, int]]) -> list[Line]:
     return theirs[-8:] or lines[-2:]
 
 
-def raised(rank: int, failure: Failure) -> WorkerError:
+def raised(rank: int, failure: Failure, advice: str = "") -> WorkerError:
     where = "".join(f"\n  {_show(line)}" for line in failure.lines)
-    return WorkerError(f"On rank {rank}, {failure.kind}: {failure.message}{where}", failure.kind, rank)
+    return WorkerError(
+        f"On rank {rank}, {failure.kind}: {failure.message}{where}{advice}", failure.kind, rank
+    )
 
 
 def killed(rank: int, exit_code: int | None) -> WorkerError:

@@ -1,0 +1,326 @@
+"""The result is one process's, or the user is told."""
+
+import copy
+import random
+import re
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, assert_same, mlp, one_process, sized
+from torch import nn
+
+import bubblelab as bl
+
+pytestmark = pytest.mark.usefixtures("float64")
+SCHEDULE = sized("1f1b")
+
+
+class Layer(nn.Module):
+    def __init__(self, fn, inner=None):
+        super().__init__()
+        self.fn, self.inner = fn, inner or nn.Linear(5, 5)
+
+    def forward(self, x):
+        return self.fn(self.inner, x)
+
+
+def inject(f, x):
+    """Adds the gradient of an auxiliary mean that the loss never sees, as some expert layers do."""
+
+    class Inject(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, y, extra):
+            return y.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, grad.new_ones(())
+
+    y = f(x)
+    return Inject.apply(y, 0.1 * y.square().mean())
+
+
+def flat_ce(out, y, **options):
+    return F.cross_entropy(out.flatten(0, 1), y.flatten(), **options)
+
+
+def divided_in_place(out, y):
+    loss = F.mse_loss(out, y[..., None].double().expand_as(out) / 100, reduction="sum")
+    loss /= len(y)
+    return loss
+
+
+def second_head_where_labelled(out, y):
+    loss = flat_ce(out, y.clamp(min=0))
+    if (y[:, 2] != -100).any():
+        loss = F.cross_entropy(out[:, 2] * 2, y[:, 2]) + loss
+    return loss
+
+
+def nll(out, y):
+    return -out.log_softmax(-1).gather(-1, y.clamp(min=0)[..., None])[..., 0]
+
+
+# Of outputs [B, 3, 5] and targets [B, 3]. The first target of each sample is never padding.
+EXACT = {
+    "divided in place": divided_in_place,
+    "half a sum": lambda out, y: 0.5 * flat_ce(out, y, reduction="sum"),
+    "two sums": lambda out, y: flat_ce(out, y, reduction="sum") + out.square().sum(),
+    "sum over a constant": lambda out, y: nll(out, y).sum() / 7,
+    "mean of sequences": lambda out, y: torch.stack([F.cross_entropy(*pair) for pair in zip(out, y)]).mean(),
+    "masked by hand": lambda out, y: (nll(out, y) * (y >= 0)).sum() / (y >= 0).sum().clamp(min=1),
+    "selected by a mask": lambda out, y: nll(out, y)[y > 0].mean(),
+    "sum over real tokens": lambda out, y: flat_ce(out, y, reduction="sum") / (y != -100).sum().item(),
+    "over its own nonzeros": lambda out, y: (
+        (each := flat_ce(out, y, reduction="none")).sum() / (each > 0).sum()
+    ),
+    "cross-entropy and a mean": lambda out, y: flat_ce(out, y) + out.logsumexp(-1).square().mean(),
+    "a skipped head": second_head_where_labelled,
+}
+INEXACT = {
+    "in-batch negatives": lambda out, y: F.cross_entropy(out[:, 0] @ out[:, 1].T, torch.arange(len(y))),
+    "root of a mean": lambda out, y: nll(out, y).mean().sqrt(),
+    "maximum": lambda out, y: nll(out, y).max(),
+    "variance of the batch": lambda out, y: nll(out, y).mean() + out.var(0, correction=0).mean(),
+    "a sum and a mean": lambda out, y: nll(out, y).sum() + 9 * out.square().mean(),
+    "two counts": lambda out, y: nll(out, y)[y >= 0].mean() + out[y <= 1].square().mean(),
+}
+LAYERS = {
+    "plain": lambda: mlp(1)[0],
+    "across tokens": lambda: Layer(lambda f, x: f(x).cumsum(1).tanh()),
+    "across samples": lambda: Layer(lambda f, x: f(x - x.mean(0) / 2)),
+    "injects a gradient": lambda: Layer(inject),
+    "sequence first": lambda: nn.TransformerEncoderLayer(5, 1, 8, dropout=0),
+}
+
+
+def tokens(samples, padded, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    y = torch.randint(1, 5, (samples, 3), generator=generator)
+    y[:, 0] = 1
+    if padded:
+        y[-3:, 2] = y[-1, 1] = -100
+    return torch.randn(samples, 3, 5, generator=generator), y
+
+
+def told(layers, inputs, targets, loss_fn, words, **options):
+    with pytest.warns(bl.MismatchWarning, match=words) as caught:
+        bl.run_step(layers, inputs, targets, loss_fn, SCHEDULE, **options)
+    (warning,) = [each for each in caught if each.category is bl.MismatchWarning]
+    assert warning.filename == __file__ and "Remedy" in str(warning.message)
+    return str(warning.message)
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_a_loss_that_can_be_cut_is_exact_also_when_padding_comes_later(name):
+    layers, loss_fn = mlp(2), EXACT[name]
+    with bl.Pipeline(layers, loss_fn, SCHEDULE) as pipeline:
+        total = dict.fromkeys(one_process(layers, *tokens(8, False), loss_fn)[1], 0)
+        for seed, (samples, padded) in enumerate([(8, False), (10, False), (10, True), (8, True)]):
+            batch = tokens(samples, padded, seed)
+            loss, grads = one_process(layers, *batch, loss_fn)
+            total = {key: total[key] + grads[key] for key in grads}
+            assert pipeline.backward(*batch).loss == pytest.approx(loss, abs=1e-10)
+            assert_close(pipeline.grads(), total)
+
+
+@pytest.mark.parametrize("name", INEXACT)
+def test_a_loss_that_cannot_be_cut_is_told_with_its_size(name):
+    message = told(mlp(2), *tokens(8, True), INEXACT[name], "differs")
+    assert float(re.search(r"by ([\d.e+]+)%", message)[1]) > 0.1
+
+
+def test_a_later_batch_is_told_once():
+    with bl.Pipeline(mlp(2), INEXACT["two counts"], SCHEDULE) as pipeline:
+        x, y = tokens(8, False)
+        pipeline.backward(x, torch.ones_like(y))
+        with pytest.warns(bl.MismatchWarning, match="different counts"):
+            pipeline.backward(*tokens(8, True))
+        pipeline.backward(*tokens(10, True))
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(s, marks=pytest.mark.slow) for s in range(10, 100))]
+)
+def test_drawn_losses_layers_and_batches_are_the_same_or_told(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    kinds = rng.choices(list(LAYERS), weights=[6, 6, 1, 1, 1], k=4)
+    name = rng.choice([*EXACT, *EXACT, *INEXACT])
+    layers, loss_fn = [LAYERS[kind]() for kind in kinds], (EXACT | INEXACT)[name]
+    schedule = sized(rng.choice(["gpipe", "1f1b", "interleaved", "zb_v"]), 2, rng.randint(1, 5))
+    batch = tokens(rng.randint(5, 13), rng.random() < 0.6, seed)
+    loss, grads = one_process(layers, *batch, loss_fn)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", bl.MismatchWarning)
+        result = bl.run_step(layers, *batch, loss_fn, schedule)
+    if any(each.category is bl.MismatchWarning for each in caught):
+        assert name in INEXACT or not set(kinds) <= {"plain", "across tokens"}, "a false alarm"
+    else:
+        assert result.loss == pytest.approx(loss, abs=1e-10)
+        assert_close(result.grads, grads)
+
+
+@pytest.mark.parametrize("kind", ["across samples", "injects a gradient", "sequence first"])
+def test_layers_that_differ_apart_are_told_through_dropout(kind):
+    layers = [LAYERS[kind](), nn.Dropout(), *mlp(1)]
+    told(layers, *tokens(8, False), bl.gpt_loss, "between running them together")
+
+
+def test_what_a_pipeline_would_drop_is_told():
+    class Doubling(nn.Sequential):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class Learned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(()))
+
+        def forward(self, out, y):
+            return flat_ce(out * self.scale, y)
+
+    batch, model, hooked = tokens(8, False), nn.Sequential(*mlp(2)), mlp(2)
+    hooked[1][0].weight.register_hook(torch.neg)
+    told(hooked, *batch, flat_ce, "1.0.weight has a hook")
+    told(Doubling(*mlp(2)), *batch, flat_ce, "Doubling's layers are run")
+    told(mlp(2), *batch, Learned(), "does not train")
+    told(model, *batch, lambda o, y: flat_ce(o, y) + sum(p.square().sum() for p in model.parameters()), "L2")
+    told(mlp(2), model(batch[0]), batch[1], flat_ce, "outside the pipeline")
+
+
+def test_no_false_alarm_from_what_was_always_right():
+    class Plain(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x)
+
+    x, y = tokens(12, True)
+    assert_same(Plain(*mlp(2)), x, y, flat_ce, SCHEDULE)
+    triples = Layer(lambda f, x: f(x).unflatten(0, (-1, 3)).cumsum(1).flatten(0, 1))
+    assert_same([triples, nn.BatchNorm1d(3).eval()], x, y, flat_ce, SCHEDULE)
+    summing = Layer(lambda f, x: f(x).square().sum())
+    assert_same([*mlp(1), summing], x, None, lambda out, _: out, SCHEDULE)
+    time_first = Layer(lambda f, x: f(x).transpose(0, 1))
+    assert_same([*mlp(1), time_first], x[:10], y[:10], lambda o, y: flat_ce(o, y.T), SCHEDULE)
+
+
+@pytest.mark.parametrize("precision", ["float32", "autocast", "bfloat16"])
+def test_no_false_alarm_from_dropout_or_rounding(precision):
+    torch.set_default_dtype(torch.float32)
+    own_dropout = Layer(lambda f, x: x + F.dropout(f(x), 0.3, f.training), nn.Linear(64, 64))
+    embedding, *blocks, head = bl.gpt(4)
+    layers = nn.Sequential(embedding, nn.Dropout(), *blocks, own_dropout, head)
+    layers.to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
+    x, y = bl.text_batch(10, 32)
+    y[0, 5:] = -100
+    result = bl.run_step(
+        layers, x, y, bl.gpt_loss, SCHEDULE, autocast=torch.bfloat16 if precision == "autocast" else None
+    )
+    assert result.loss == pytest.approx(5.6, abs=0.5)
+
+
+def test_a_loss_that_draws_random_numbers_is_still_known_for_a_sum():
+    x, y = tokens(8, False)
+    assert_same(mlp(2), x, y, lambda o, y: flat_ce(o, y, reduction="sum") + 0 * torch.rand(()), SCHEDULE)
+
+
+def test_the_check_leaves_random_state_statistics_and_gradients_as_they_were():
+    def noisy(f, x):
+        f.calls = getattr(f, "calls", 0) + 1
+        return F.dropout(f(x)) * f.calls + np.random.rand() + random.random()
+
+    layers, outcomes = [Layer(noisy), nn.BatchNorm1d(3), Layer(noisy)], []
+    for check in (True, False):
+        torch.manual_seed(1)
+        pipeline = bl.Pipeline(layers, flat_ce, SCHEDULE, reduction="mean", check=check)
+        with pipeline, warnings.catch_warnings(action="ignore"):
+            pipeline.backward(*tokens(8, False))
+            pipeline.evaluate(*tokens(8, False))  # checked while there are gradients
+            pipeline.backward(*tokens(8, False))
+            outcomes.append(pipeline.state_dict() | {f"grad {k}": g for k, g in pipeline.grads().items()})
+    assert_close(*outcomes, tolerance=0)
+
+
+def test_a_stated_reduction_is_used_and_checked():
+    batch = tokens(10, True)
+    assert_same(mlp(2), *batch, flat_ce, SCHEDULE, reduction="tokens", check=False)
+    assert_same(mlp(2), *batch, EXACT["two sums"], SCHEDULE, reduction="sum")
+    told(mlp(2), *batch, flat_ce, "reduction='mean' is not what", reduction="mean")
+    for options in ({"check": False}, {"premade": True}, {"reduction": "max"}):
+        with pytest.raises(ValueError, match="reduction"):
+            bl.Pipeline(mlp(2), flat_ce, SCHEDULE, **options)
+
+
+def test_a_shared_tensor_as_long_as_the_batch_is_told_and_can_be_declared():
+    layers = [Layer(lambda f, b: f(b["x"] + b["positions"][:, None])), *mlp(1)]
+    inputs, y = {"x": torch.randn(4, 4, 5), "positions": torch.arange(4.0)}, torch.randn(4, 4, 5)
+    told(layers, inputs, y, F.mse_loss, "input_dims")
+    assert_same(layers, inputs, y, F.mse_loss, SCHEDULE, input_dims={"x": 0, "positions": None})
+
+
+def test_other_dimensions_lists_and_arrays_are_cut_as_declared():
+    def first(f, batch):
+        x, positions, array, names = batch
+        return f(x + positions.sum(0) + torch.tensor(array) + torch.tensor([[len(name)] for name in names]))
+
+    layers, y = [Layer(first), *mlp(1)], torch.randn(8, 5)
+    inputs = (torch.randn(8, 5), torch.randn(3, 8, 5), np.ones((8, 5)).cumsum(0), ["a" * n for n in range(8)])
+    with pytest.raises(bl.WorkerError, match=r"\[3, 8, 5\] shared; lists and arrays are not cut"):
+        bl.run_step(layers, inputs, y, F.mse_loss, SCHEDULE)
+    assert_same(layers, inputs, y, F.mse_loss, SCHEDULE, input_dims=(0, 1, 0, "items"))
+    x, encoders = torch.randn(3, 10, 5), [LAYERS["sequence first"]() for _ in range(2)]
+    assert_same(encoders, x, x, F.mse_loss, SCHEDULE, input_dims=1, target_dims=1)
+    for dims, words in [((0, 1), "has 2 entries"), ((0, 0, 0, 0), "cannot hold"), (5, "has the shape")]:
+        with pytest.raises(ValueError, match=words):
+            bl.run_step(layers, inputs, y, F.mse_loss, SCHEDULE, input_dims=dims)
+
+
+def test_premade_microbatches_of_differing_lengths():
+    layers = bl.gpt(2, width=8)
+    inputs, targets = zip(*(bl.text_batch(rows, length) for rows, length in [(1, 9), (3, 4), (2, 7), (2, 2)]))
+    result = bl.run_step(layers, inputs, targets, bl.gpt_loss, SCHEDULE, premade=True, reduction="tokens")
+    model = copy.deepcopy(nn.Sequential(*layers))
+    logits = torch.cat([model(x).flatten(0, 1) for x in inputs])
+    F.cross_entropy(logits, torch.cat([y.flatten() for y in targets])).backward()
+    assert_close(result.grads, {name: parameter.grad for name, parameter in model.named_parameters()})
+
+
+@pytest.mark.parametrize("name", ["1f1b", "zb_v"])
+def test_bad_data_and_a_short_last_batch_cost_nothing(name):
+    def sgd(parameters):
+        return torch.optim.SGD(parameters, lr=0.1)
+
+    layers, batches = bl.gpt(2, width=8), [bl.text_batch(rows, 6, rows) for rows in (8, 3, 1)]
+    model = copy.deepcopy(nn.Sequential(*layers))
+    optimizer = sgd(model.parameters())
+    with bl.Pipeline(layers, bl.gpt_loss, sized(name), sgd) as pipeline:
+        for x, y in batches:
+            for bad in range(2):  # an unknown token fails on the first stage, an unknown target on the last
+                spoiled = list(bl.text_batch(8, 6))
+                spoiled[bad][-1] = 999
+                with pytest.raises(bl.WorkerError, match="IndexError"):
+                    pipeline.step(*spoiled)
+            loss = bl.gpt_loss(model(x), y)
+            assert pipeline.evaluate(x, y).loss == pytest.approx(loss.item())
+            assert pipeline.fit([(x, y)], progress=False) == pytest.approx([loss.item()])
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert_close(pipeline.state_dict(), model.state_dict())
+
+
+def test_a_mask_that_comes_through_the_layers_is_told_when_it_turns_uneven():
+    def masked_mean(output, y):
+        out, mask = output
+        return ((out - y).square().mean(-1) * mask).sum() / mask.sum()
+
+    layers = [Layer(lambda f, pair: (f(pair[0]), pair[1])) for _ in range(2)]
+    x, mask = torch.randn(8, 3, 5), torch.ones(8, 3)
+    with bl.Pipeline(layers, masked_mean, SCHEDULE) as pipeline:
+        pipeline.backward((x, mask), x)
+        mask[-1, 1:] = 0
+        with pytest.warns(bl.MismatchWarning, match="comes through the layers"):
+            pipeline.backward((x, mask), x)
