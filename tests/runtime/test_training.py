@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import random
 import re
 import subprocess
 import sys
@@ -146,7 +147,9 @@ def test_bf16_autocast_follows_one_process_under_autocast():
 def test_layers_built_by_their_own_rank_do_not_depend_on_the_cut(capsys):
     def build():
         print("built on", torch.distributed.get_rank())
-        return nn.Linear(5, 5)
+        layer = nn.Linear(5, 5)
+        nn.init.constant_(layer.bias, random.random())
+        return layer
 
     x, states = torch.randn(4, 5), []
     for schedule in (sized("1f1b", 1), sized("interleaved", 2)):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .devices import device
 from .optimizer import MakeOptimizer, MakeScheduler, RankOptimizer, on_cpu
 from .placement import Layer, Tie
+from .random_state import kept_random_state, seed_generators
 
 
 class Weights:
@@ -114,8 +115,8 @@ class Weights:
 def _build(number: int, layer: Layer, seed: int) -> nn.Module:
     if isinstance(layer, nn.Module):
         return layer
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed + number)  # the same weights wherever the layer lands
+    with kept_random_state():
+        seed_generators(seed + number)  # the same weights wherever the layer lands
         module = layer()
     if not isinstance(module, nn.Module):
         raise ValueError(f"the function for layer {number} must return an nn.Module; got {module!r:.60}")

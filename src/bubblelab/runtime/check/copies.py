@@ -1,18 +1,24 @@
 """A copy of a model or a loss that a check may run, leaving the original as it was."""
 
 import copy
+from collections.abc import Callable
 from typing import TypeVar
 
 from torch import Tensor, nn
 
-from ..comm.containers import map_tensors
+from ..comm.containers import flatten, unflatten
 
 T = TypeVar("T")
 
 
+def copier(value: T) -> Callable[[], T]:
+    """Makes copies with buffers, counters and gradients of their own. Weights share the originals' memory."""
+    structure, tensors = flatten(value)
+    return lambda: unflatten(structure, [_stand_in(tensor) for tensor in tensors])
+
+
 def scratch_copy(value: T) -> T:
-    """Its buffers, counters and gradients are its own. Its weights share the originals' memory."""
-    return map_tensors(_stand_in, value)
+    return copier(value)()
 
 
 def _stand_in(tensor: Tensor) -> Tensor:

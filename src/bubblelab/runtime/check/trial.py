@@ -22,16 +22,18 @@ from ..comm.messages import Message
 from ..comm.transfer_order import first_microbatches, forwards_only
 from ..devices import device
 from ..executor import execute
-from ..loss import Loss, Weighing
+from ..loss import Loss, LossFn, Weighing
 from ..processes.failures import Failure
 from ..random_state import RandomState, kept_random_state
 from ..rank import Rank, RankBatch
 from ..recording.recorder import StepRecorder
 from . import explanations
-from .copies import scratch_copy
+from .copies import copier
 from .graphs import nodes_of, parameters_in, rounding_of, tolerance
 from .mismatch import Finding
 from .stand_ins import sample_dims_of
+
+Copy = tuple[nn.Sequential, dict[int, nn.Sequential], LossFn]  # a rank's model, its stages and the loss
 
 FEW = 2  # samples in each half of the first trial
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -95,14 +97,21 @@ class Run:
 
 def check(rank: Rank, batch: RankBatch, training: bool) -> Verdict:
     """Called on every rank. The findings of the last stage include those about the loss."""
+    failure = None
+    try:
+        new_copy = copier((rank.weights.model, rank.stages, rank.options.loss_fn))
+    except Exception as error:  # a layer that its rank built need not be picklable
+        failure = Failure.of(error)
+    if failure := next(filter(None, _from_all(rank, failure)), None):
+        return Verdict([explanations.unchecked(failure)], [])
     with kept_random_state():
-        return Trial(rank, batch, training).verdict()
+        return Trial(rank, batch, training, new_copy).verdict()
 
 
 class Trial:
-    def __init__(self, rank: Rank, batch: RankBatch, training: bool) -> None:
+    def __init__(self, rank: Rank, batch: RankBatch, training: bool, new_copy: Callable[[], Copy]) -> None:
         self.rank = rank
-        self.original = (rank.weights.model, rank.stages, rank.options.loss_fn)
+        self.new_copy = new_copy
         self.batch = batch
         self.training = training
         self.eval_mode = not training
@@ -111,14 +120,6 @@ class Trial:
         self.output_samples = 0
 
     def verdict(self) -> Verdict:
-        try:
-            scratch_copy(self.original)
-            failure = None
-        except Exception as error:  # a layer that its rank built need not be picklable
-            failure = Failure.of(error)
-        if failure := next(filter(None, self._from_all(failure)), None):
-            return Verdict([explanations.unchecked(failure)], [])
-
         ranges = self.batch.ranges
         if len(ranges) == 1:  # nothing is cut, but a parameter may still be out of reach
             return Verdict(self._run(ranges, self._plainly, backward=False).strays, [])
@@ -201,7 +202,7 @@ class Trial:
 
     def _run(self, ranges: list[range], weigh: Callable[..., Weighing], backward: bool = True) -> Run:
         rank = self.rank
-        model, stages, loss_fn = scratch_copy(self.original)
+        model, stages, loss_fn = self.new_copy()
         _switch_off_dropout(model)
         if self.eval_mode:
             model.eval()
@@ -230,7 +231,7 @@ class Trial:
             strays=sorted(list(parameter.shape) for parameter in used - own if self.training),
         )
         grads = {name: p.grad.to_dense() for name, p in model.named_parameters() if p.grad is not None}
-        return Run(self._from_all(report), grads)
+        return Run(_from_all(self.rank, report), grads)
 
     def _difference(self, apart: Run, together: Run) -> tuple[float, str]:
         """The largest relative difference, and where it is."""
@@ -239,7 +240,7 @@ class Trial:
             wanted = together.grads.get(name, torch.zeros(()))
             found = apart.grads.get(name, torch.zeros(()))
             mine.append((name, _norm(found - wanted), _norm(wanted)))
-        everyones = sorted(row for rows in self._from_all(mine) for row in rows)
+        everyones = sorted(row for rows in _from_all(self.rank, mine) for row in rows)
         whole = math.hypot(*(size for _, _, size in everyones))
         # A loss or a gradient that is nearly zero is all rounding, so each is held against the whole too.
         differences = {
@@ -259,10 +260,11 @@ class Trial:
         ]
         return [explanations.batch_norm(name) for name in names[:1]]
 
-    def _from_all(self, value: Any) -> list[Any]:
-        values = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value, group=self.rank.headers.group)
-        return values
+
+def _from_all(rank: Rank, value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, group=rank.headers.group)
+    return values
 
 
 def _switch_off_dropout(model: nn.Module) -> None:
