@@ -24,3 +24,10 @@ def test_the_examples_run():
     assert names["losses"][-1] < names["losses"][0]
     assert names["plan"].layouts
     assert names["result"].trace.kind == "paced"
+
+
+def test_the_examples_of_matching_run_and_only_the_first_is_a_mismatch(capsys):
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (DOCS / "matching.md").read_text(), re.DOTALL):
+        exec(code, names)  # pytest's settings make a MismatchWarning an error
+    assert re.search(r"differs .*by [\d.]+%.*Remedy", capsys.readouterr().out)
