@@ -72,6 +72,9 @@ EXACT = {
     "sum over a constant": lambda out, y: nll(out, y).sum() / 7,
     "mean of sequences": lambda out, y: torch.stack([F.cross_entropy(*pair) for pair in zip(out, y)]).mean(),
     "masked by hand": lambda out, y: (nll(out, y) * (y >= 0)).sum() / (y >= 0).sum().clamp(min=1),
+    "masked, with noise": lambda out, y: (
+        (nll(out + 0 * torch.randn_like(out), y) * (y >= 0)).sum() / (y >= 0).sum()
+    ),
     "selected by a mask": lambda out, y: nll(out, y)[y > 0].mean(),
     "sum over real tokens": lambda out, y: flat_ce(out, y, reduction="sum") / (y != -100).sum().item(),
     "over its own nonzeros": lambda out, y: (
@@ -129,7 +132,7 @@ def test_a_loss_that_can_be_cut_is_exact_also_when_padding_comes_later(name):
 
 @pytest.mark.parametrize("name", INEXACT)
 def test_a_loss_that_cannot_be_cut_is_told_with_its_size(name):
-    message = told(mlp(2), *tokens(8, True), INEXACT[name], "differs")
+    message = told(mlp(2), *tokens(8, True), INEXACT[name], "loss (compares|mixes) samples")
     assert float(re.search(r"by ([\d.e+]+)%", message)[1]) > 0.1
 
 
@@ -165,8 +168,8 @@ def test_drawn_losses_layers_and_batches_are_the_same_or_told(seed):
 
 
 @pytest.mark.parametrize("kind", ["across samples", "injects a gradient", "sequence first"])
-def test_layers_that_differ_apart_are_told_through_dropout(kind):
-    layers = [LAYERS[kind](), nn.Dropout(), *mlp(1)]
+def test_layers_that_differ_apart_are_told_through_dropout_and_noise(kind):
+    layers = [LAYERS[kind](), nn.Dropout(), Layer(lambda f, x: f(x + torch.randn_like(x)))]
     told(layers, *tokens(8, False), bl.gpt_loss, "between running them together")
 
 
@@ -224,11 +227,12 @@ def test_no_false_alarm_from_dropout_or_rounding(precision):
 
 def test_a_loss_that_draws_random_numbers_is_still_known_for_a_sum():
     x, y = tokens(8, False)
-    assert_same(mlp(2), x, y, lambda o, y: flat_ce(o, y, reduction="sum") + 0 * torch.rand(()), SCHEDULE)
+    assert_same(mlp(2), x, y, lambda o, y: flat_ce(o, y, reduction="sum") + 0 * random.random(), SCHEDULE)
 
 
 def test_the_check_leaves_random_state_statistics_and_gradients_as_they_were():
     def noisy(f, x):
+        f.bias.data += 0.1
         f.calls = getattr(f, "calls", 0) + 1
         return F.dropout(f(x)) * f.calls + np.random.rand() + random.random()
 
@@ -318,9 +322,18 @@ def test_a_mask_that_comes_through_the_layers_is_told_when_it_turns_uneven():
         return ((out - y).square().mean(-1) * mask).sum() / mask.sum()
 
     layers = [Layer(lambda f, pair: (f(pair[0]), pair[1])) for _ in range(2)]
-    x, mask = torch.randn(8, 3, 5), torch.ones(8, 3)
+    x, mask = torch.randn(10, 3, 5), torch.ones(10, 3)
     with bl.Pipeline(layers, masked_mean, SCHEDULE) as pipeline:
         pipeline.backward((x, mask), x)
-        mask[-1, 1:] = 0
+        mask[0, 1:] = 0
         with pytest.warns(bl.MismatchWarning, match="comes through the layers"):
             pipeline.backward((x, mask), x)
+
+
+def test_a_divisor_with_a_small_number_added_is_still_found():
+    def loss_fn(out, y):
+        return (nll(out, y) * (y >= 0)).sum() / ((y >= 0).sum() + 1e-6)
+
+    layers, batch = mlp(2), tokens(8, True)
+    result = bl.run_step(layers, *batch, loss_fn, SCHEDULE)
+    assert_close(result.grads, one_process(layers, *batch, loss_fn)[1], tolerance=1e-6)

@@ -49,7 +49,7 @@ def write_edition(folder: Path, labs: list[LabId], seed: int) -> None:
     (folder / ".github" / "workflows").mkdir(parents=True)
     shutil.copyfile(TEMPLATES / "edition-workflow.yml", folder / ".github" / "workflows" / "labs.yml")
     shutil.copyfile(TEMPLATES / "edition-README.md", folder / "README.md")
-    (folder / ".gitignore").write_text(".venv/\n__pycache__/\n.ipynb_checkpoints/\n")
+    (folder / ".gitignore").write_text(".venv/\n__pycache__/\n.ipynb_checkpoints/\n.progress-*.json\n")
     write_start_page(folder)
 
 

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from ..comm.containers import flatten, unflatten
 
+SMALL = 2**20  # bytes. Some layers change a parameter in their forward, so one this small is copied too.
+
 T = TypeVar("T")
 
 
 def copier(value: T) -> Callable[[], T]:
-    """Makes copies with buffers, counters and gradients of their own. Weights share the originals' memory."""
+    """Makes copies with buffers, counters and gradients of their own. Large weights are shared."""
     structure, tensors = flatten(value)
     return lambda: unflatten(structure, [_stand_in(tensor) for tensor in tensors])
 
@@ -26,6 +28,7 @@ def _stand_in(tensor: Tensor) -> Tensor:
         return copy.deepcopy(tensor)
     if not isinstance(tensor, nn.Parameter):
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    parameter = nn.Parameter(tensor.detach(), tensor.requires_grad)
+    values = tensor.detach().clone() if tensor.nbytes <= SMALL else tensor.detach()
+    parameter = nn.Parameter(values, tensor.requires_grad)
     vars(parameter).update(vars(tensor))
     return parameter

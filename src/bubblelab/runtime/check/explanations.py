@@ -21,7 +21,8 @@ def loss_differs(difference: float, stated: str | None, late: bool) -> Finding:
         cause = (
             "No sum, mean by samples or mean by real tokens fits. Likely cause: the loss compares samples "
             "with each other (in-batch negatives, a maximum, a root of a mean), or adds terms that divide "
-            "by different counts. Remedy: make it a sum over samples, divided by one count, or use M=1."
+            "by different counts. Remedy: make it a sum over samples, divided by one count, or use M=1. If "
+            "it is that already, give loss_weight=."
         )
     size = _percent(difference)
     return Finding("result", f"The loss or its gradient differs from one process's by {size}. {cause}")
@@ -35,6 +36,7 @@ def differs(difference: float, where: str, samples: int) -> Finding:
         "samples, or keeps state; a layer adds a gradient of its own, which is then counted M times; or "
         "the batch is cut wrongly, as by a layer that takes the sequence first. Remedy: treat each sample "
         f"on its own, and return any extra loss with the output; {CUTS_REMEDY}.",
+        vague=True,
     )
 
 

@@ -32,5 +32,8 @@ def rounding_of(nodes: Iterable[Any], outputs: Iterable[Tensor] = ()) -> float:
 
 
 def tolerance(rounding: float) -> float:
-    """What rounding alone may explain: 1.5e-8 in float64, 0.03% in float32 and 9% in bfloat16."""
-    return rounding**0.5
+    """What rounding alone may explain: 0.03% in float32 and 9% in bfloat16.
+
+    In float64 it is a millionth, which leaves room for the small number that a loss adds to its divisor.
+    """
+    return max(1e-6, rounding**0.5)

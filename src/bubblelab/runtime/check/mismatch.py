@@ -15,6 +15,7 @@ class MismatchWarning(UserWarning):
 class Finding(NamedTuple):
     kind: str  # each is told once
     text: str  # the size of the difference, its likely cause and the remedy
+    vague: bool = False  # it gives way to another of its kind that knows the cause
 
 
 class Teller:
@@ -23,7 +24,7 @@ class Teller:
 
     def tell(self, findings: Iterable[Finding]) -> None:
         new = []
-        for kind, text in findings:
+        for kind, text, _ in sorted(findings, key=lambda finding: finding.vague):
             if kind not in self.told:
                 self.told.add(kind)
                 new.append(text)

@@ -22,10 +22,12 @@ from ..random_state import RandomState, kept_random_state
 from .explanations import loss_differs
 from .graphs import nodes_of, rounding_of, tolerance
 from .mismatch import Finding
+from .noise import ConstantNoise
 from .stand_ins import StandIns
 from .survey import Counts, Pattern, calls_in, count, pattern_of, spread
 
 MOST_BYTES = 256 * 2**20  # of outputs compared at once; the loss and its gradient take a few times as much
+NEARLY = 0.01
 CLOSE = 0.01  # of the tolerance: a rule that comes this near is not in doubt
 
 # "stated" by the user, "cross-entropy", "mean" or "sum"; or a mean by the number that this call computes.
@@ -48,8 +50,8 @@ class Reduction:
         self.output_dims: list[int | None] | None = None
         self.carried: list[int] = []  # the places in the output of tensors with no gradient
         self.rules: dict[Pattern, Rule] = {}
-        self.reviewed: set[Pattern] = set()
-        self.to_review: tuple[Rule, StandIns] | None = None
+        self.reviewed: set[tuple[Rule, Pattern, bool]] = set()
+        self.to_review: tuple[Rule, StandIns, list[Counts]] | None = None
         self.findings: list[Finding] = []
 
     @property
@@ -78,13 +80,13 @@ class Reduction:
                 if is_sure:
                     self.rules[pattern_of(counts)] = rule
         if self.carried:
-            self.to_review = rule, stand_ins
+            self.to_review = rule, stand_ins, counts
         return self._weighing(rule, targets, everything, counts)
 
     def see(self, microbatch: int, output: Any) -> None:
         """Keep the real masks and labels that came with a micro-batch's output."""
         if self.to_review:
-            _, stand_ins = self.to_review
+            _, stand_ins, _ = self.to_review
             tensors = dict(enumerate(flatten(output)[1]))
             kept = {place: tensors[place].clone() for place in self.carried if place in tensors}
             stand_ins.real[microbatch] = kept
@@ -93,14 +95,17 @@ class Reduction:
         """After the step: was its rule right for those masks and labels too?"""
         if self.to_review is None:
             return
-        rule, stand_ins = self.to_review
+        rule, stand_ins, assumed = self.to_review
         self.to_review = None
         with _aside():
             counts = self._survey(targets, stand_ins)
-            if counts and pattern_of(counts) not in self.reviewed:
-                _, is_sure = self._choose([rule], targets, stand_ins, counts)
+            if counts is None:
+                return
+            case = (rule, pattern_of(counts), counts == assumed)
+            if case not in self.reviewed:
+                _, is_sure = self._choose([rule], targets, stand_ins, assumed)
                 if is_sure:
-                    self.reviewed.add(pattern_of(counts))
+                    self.reviewed.add(case)
 
     def _survey(self, targets: Microbatches, stand_ins: StandIns) -> list[Counts] | None:
         outputs: dict[int, Any] = {}  # by size
@@ -153,7 +158,8 @@ class Reduction:
         for rule in candidates:
             with suppress(Exception):
                 weighing = self._weighing(rule, targets, compared, counts)
-                total = self._on_microbatches(weighing, targets, stand_ins, compared, leaves)
+                with ConstantNoise():
+                    total = self._on_microbatches(weighing, targets, stand_ins, compared, leaves)
                 differences[rule] = _difference(total, whole, loss_only=is_random)
             if differences[rule] <= CLOSE * allowed:
                 return rule, True
@@ -162,9 +168,11 @@ class Reduction:
         if is_random:  # it can be judged only roughly: is it a sum, or is it not?
             return (best if best == "sum" else candidates[0]), True
         if differences[best] <= allowed:
-            return best, False  # so that a batch on which it is plainly wrong will show that
-        usual = [rule for rule in candidates if isinstance(rule, str)]
-        best = min(usual, key=differences.__getitem__, default=best)
+            # A plain mean may be near only because there is little padding, so it is tried again.
+            return best, isinstance(best, Call)
+        if differences[best] > NEARLY:  # a count that is merely the least wrong is no better than a mean
+            usual = [rule for rule in candidates if isinstance(rule, str)]
+            best = min(usual, key=differences.__getitem__, default=best)
         option = "loss_weight" if self.loss_weight else f"reduction={self.stated!r}"
         stated = option if self.is_stated else None
         self.findings.append(loss_differs(differences[best], stated, late=bool(stand_ins.real)))
@@ -176,7 +184,8 @@ class Reduction:
         for at_least in (torch.float32, None):  # bfloat16 would hide a small difference
             with suppress(Exception):
                 leaves = stand_ins.leaves(compared, at_least)
-                loss = self.fn(stand_ins.output(leaves), targets.together(compared))
+                with ConstantNoise():
+                    loss = self.fn(stand_ins.output(leaves), targets.together(compared))
                 return leaves, _value(require_loss(loss), leaves)
         return [], None
 

@@ -4,13 +4,11 @@ Every rank takes part, with a scratch copy of its own layers, so no process hold
 """
 
 import math
-import random
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -31,12 +29,12 @@ from . import explanations
 from .copies import copier
 from .graphs import nodes_of, parameters_in, rounding_of, tolerance
 from .mismatch import Finding
+from .noise import ConstantNoise, has_generator, switch_off_dropout
 from .stand_ins import sample_dims_of
 
 Copy = tuple[nn.Sequential, dict[int, nn.Sequential], LossFn]  # a rank's model, its stages and the loss
 
 FEW = 2  # samples in each half of the first trial
-GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Verdict(NamedTuple):
@@ -49,13 +47,15 @@ class Verdict(NamedTuple):
 class WatchedChunk(Chunk):
     """Notes what each graph is made of."""
 
+    steady: bool = False  # hold noise constant
     rounding: float = 0.0
     parameters: list[nn.Parameter] = field(default_factory=list)
 
     def run_layers(
         self, layers: Callable[[Any], Any], microbatch: int, received: Message | None
     ) -> tuple[Message | None, Graph]:
-        output, graph = super().run_layers(layers, microbatch, received)
+        with ConstantNoise() if self.steady else nullcontext():
+            output, graph = super().run_layers(layers, microbatch, received)
         nodes = nodes_of(graph.outputs)
         self.rounding = max(self.rounding, rounding_of(nodes, output.tensors if output else ()))
         self.parameters += parameters_in(nodes)
@@ -115,6 +115,7 @@ class Trial:
         self.batch = batch
         self.training = training
         self.eval_mode = not training
+        self.steady = False
         self.shapes: list[torch.Size] | None = None  # of the output for the samples together
         self.output: Any = None  # of the first of them apart
         self.output_samples = 0
@@ -140,6 +141,9 @@ class Trial:
         if together.drew_random and not self.eval_mode:
             self.eval_mode = True
             together = self._run(both, self._plainly)
+        if together.drew_random and not self.steady:
+            self.steady = True
+            together = self._run(both, self._plainly)
         apart = self._run(halves, self._by_reduction)
         if apart.failure:
             return Verdict([], [explanations.unchecked(apart.failure)])
@@ -148,7 +152,7 @@ class Trial:
             return Verdict([*findings, explanations.fails_together(together.failure, len(both[0]))], [])
         if not math.isfinite(together.loss):
             return Verdict(findings, [], conclusive=False)
-        if together.drew_random:  # even in eval mode, so no two runs agree
+        if together.drew_random:  # even so, and no two runs agree
             return Verdict(findings, [])
 
         allowed = tolerance(max(report.rounding for report in together.reports))
@@ -203,7 +207,7 @@ class Trial:
     def _run(self, ranges: list[range], weigh: Callable[..., Weighing], backward: bool = True) -> Run:
         rank = self.rank
         model, stages, loss_fn = self.new_copy()
-        _switch_off_dropout(model)
+        switch_off_dropout(model)
         if self.eval_mode:
             model.eval()
         batch = self.batch.with_ranges(ranges)
@@ -218,6 +222,8 @@ class Trial:
             program = forwards_only(program)
         recorder = StepRecorder()
         chunks = rank.make_chunks(WatchedChunk, stages, batch, loss, recorder)
+        for chunk in chunks.values():
+            chunk.steady = self.steady
         with torch.enable_grad():
             failure = execute(program, chunks, rank.make_transport(program, recorder), recorder)
         losses = [value for value, _ in loss.parts.values()] if loss else []
@@ -226,7 +232,7 @@ class Trial:
         report = Report(
             loss=loss.total() if loss else None,
             failure=failure,
-            drew_random=before.has_moved() or _has_generator(model),
+            drew_random=before.has_moved() or has_generator(model),
             rounding=max(rounding_of([], [*own, *losses]), *(chunk.rounding for chunk in chunks.values())),
             strays=sorted(list(parameter.shape) for parameter in used - own if self.training),
         )
@@ -265,18 +271,6 @@ def _from_all(rank: Rank, value: Any) -> list[Any]:
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value, group=rank.headers.group)
     return values
-
-
-def _switch_off_dropout(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
-            module.p = 0.0
-        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
-            module.dropout = 0.0
-
-
-def _has_generator(model: nn.Module) -> bool:
-    return any(isinstance(value, GENERATORS) for module in model.modules() for value in vars(module).values())
 
 
 def _norm(tensor: Tensor) -> float:
