@@ -337,3 +337,19 @@ def test_a_divisor_with_a_small_number_added_is_still_found():
     layers, batch = mlp(2), tokens(8, True)
     result = bl.run_step(layers, *batch, loss_fn, SCHEDULE)
     assert_close(result.grads, one_process(layers, *batch, loss_fn)[1], tolerance=1e-6)
+
+
+def test_in_a_group_that_is_already_there_every_rank_gets_the_result_and_the_warning():
+    layers, batch, exact, inexact = mlp(2), tokens(8, True), EXACT["divided in place"], INEXACT["maximum"]
+    expected = one_process(layers, *batch, exact)[1]
+
+    def work(rank, ranks):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            grads = bl.run_step(layers, *batch, exact, SCHEDULE).grads
+            bl.run_step(layers, *batch, inexact, SCHEDULE)
+        return grads, [each.category for each in caught].count(bl.MismatchWarning)
+
+    for grads, count in bl.launch(work, 2):
+        assert_close(grads, expected)
+        assert count == 1

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,7 @@ class Attempt:
     answer: bytes
     may_use: Sequence[str]
     timeout: float
+    for_show: ClassVar[bool] = False  # `lab.show` runs a check only to see the answer at work
     _single: Pool[None] | None = None
 
     def __post_init__(self) -> None:

@@ -69,6 +69,7 @@ class Enough(Exception):
 class Watched(Attempt):
     """An attempt that tells of each call of the answer."""
 
+    for_show = True
     started: bool = False
     returned: object = None  # by a plain call
     mishap: Wrong | None = None  # a crash, a deadlock or a time-out

@@ -65,11 +65,6 @@ def _described(stand_ins: StandIns) -> str:
     return "a stand-in for your Stage"
 
 
-def is_for_show(attempt: Attempt) -> bool:
-    """`lab.show` runs a check with a subclass of Attempt, and drops the verdict."""
-    return type(attempt) is not Attempt
-
-
 def without_verdict(attempt: Attempt, run: Callable[[Attempt], None]) -> None:
     """For `lab.show`: run the learner's own code, and say so if it does not finish."""
     with closing(Attempt(attempt.answer, attempt.may_use, attempt.timeout)) as unwatched:
@@ -188,7 +183,7 @@ class StepCheck:
             if any(step.trace.events for step in steps):
                 _draw(Trace.join((step.trace for step in steps), self.name))
 
-        if is_for_show(attempt):
+        if attempt.for_show:
             without_verdict(attempt, draw)
         else:
             with_earlier_code(attempt, self.stand_ins, judge)
@@ -326,7 +321,7 @@ def check_train(attempt: Attempt, ranks: int, microbatches: int, chunks: int) ->
     def tell(attempt: Attempt) -> None:
         print(f"The last rank returned {run_training(attempt, {}, size, steps=4, step=step)!r:.200}.")
 
-    if is_for_show(attempt):
+    if attempt.for_show:
         without_verdict(attempt, tell)
     else:
         with_earlier_code(attempt, TRAINING_STAND_INS, judge)
