@@ -43,7 +43,7 @@ def zip_python(target: Path) -> None:
         for pattern in PYTHON:
             for path in PACKAGE.glob(pattern):
                 copy(path, folder / path.relative_to(PACKAGE.parent))
-        subprocess.run(["node", Path(__file__).with_name("compile.js")], cwd=folder, check=True)
+        subprocess.run(["node", Path(__file__).with_name("compile.mjs")], cwd=folder, check=True)
         shutil.make_archive(str(target.with_suffix("")), "zip", folder)
 
 
