@@ -3,6 +3,7 @@
 import json
 from importlib import import_module
 
+import pytest
 from helpers import ROOT
 
 import bubblelab as bl
@@ -12,13 +13,14 @@ from bubblelab.course import labs
 STORED = ROOT / "tests" / "stored"
 
 
-def test_released_names_still_exist():
-    released = json.loads((STORED / "names.json").read_text())
+@pytest.mark.parametrize("file", ["names.json", "names-2.json"])
+def test_released_names_still_exist(file):
+    released = json.loads((STORED / file).read_text())
     assert set(released["names"]) <= set(bl.__all__)
     for module, names in released["imported by notebooks"].items():  # learners keep their copies
         assert set(names) <= set(dir(import_module(module)))
     for number, names in released["exercises"].items():
-        assert set(names) <= set(labs.exercises(int(number)))
+        assert set(names) <= set(labs.exercises(int(number) if number.isdigit() else number))
 
 
 def test_a_stored_schedule_still_loads_whole():
