@@ -1,7 +1,6 @@
 """One virtual stage during one step: its forwards, and what it keeps for their backwards."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from .batches import Microbatches, Premade
 from .comm.messages import Message, pack, unpack
-from .devices import device
+from .devices import autocast_to
 from .graph_input import GraphInput
 from .loss import Loss
 from .recording.recorder import Recorder
@@ -71,7 +70,7 @@ class Chunk:
         else:
             assert self.inputs is not None
             x = self.inputs[microbatch]
-        with torch.autocast(device().type, self.autocast) if self.autocast else nullcontext():
+        with autocast_to(self.autocast):
             x = layers(x)
             if self.loss:
                 return None, Graph(graph_input, self.loss.forward(microbatch, x))

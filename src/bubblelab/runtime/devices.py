@@ -1,6 +1,7 @@
 """Where ranks compute and how they talk. The CUDA branches have never run on a GPU; see docs/gpus.md."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,11 @@ def join_group(hardware: Hardware, local_rank: int, **rendezvous: Any) -> None:
 def device() -> torch.device:
     """The device of the rank that calls this; outside a rank, the CPU."""
     return _device
+
+
+def autocast_to(dtype: torch.dtype | None) -> AbstractContextManager[object]:
+    """torch.autocast on this rank's device; with None, nothing."""
+    return torch.autocast(device().type, dtype) if dtype else nullcontext()
 
 
 def current_hardware() -> Hardware:

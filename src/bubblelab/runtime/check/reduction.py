@@ -27,7 +27,7 @@ from .stand_ins import StandIns
 from .survey import Counts, Pattern, calls_in, count, pattern_of, spread
 
 MOST_BYTES = 256 * 2**20  # of outputs compared at once; the loss and its gradient take a few times as much
-NEARLY = 0.01
+NEARLY = 0.01  # where no rule fits, a count is still used if it comes this near
 CLOSE = 0.01  # of the tolerance: a rule that comes this near is not in doubt
 
 # "stated" by the user, "cross-entropy", "mean" or "sum"; or a mean by the number that this call computes.
@@ -74,11 +74,12 @@ class Reduction:
             if counts is None:  # the loss needs its real outputs, so only the trial can judge it
                 mean = stated_weighing(self.stated, self.loss_weight, targets, everything)
                 return mean if self.is_stated else replace(mean, divisors=[{} for _ in everything])
-            rule = self.rules.get(pattern_of(counts))
+            pattern = pattern_of(counts)
+            rule = self.rules.get(pattern)
             if rule is None:
                 rule, is_sure = self._choose(self._candidates(counts), targets, stand_ins, counts)
                 if is_sure:
-                    self.rules[pattern_of(counts)] = rule
+                    self.rules[pattern] = rule
         if self.carried:
             self.to_review = rule, stand_ins, counts
         return self._weighing(rule, targets, everything, counts)

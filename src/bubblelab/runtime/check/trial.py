@@ -18,7 +18,7 @@ from ..chunk import Chunk, Graph
 from ..comm.containers import flatten, map_tensors
 from ..comm.messages import Message
 from ..comm.transfer_order import first_microbatches, forwards_only
-from ..devices import device
+from ..devices import autocast_to
 from ..executor import execute
 from ..loss import Loss, LossFn, Weighing
 from ..processes.failures import Failure
@@ -129,9 +129,8 @@ class Trial:
             return Verdict([*self._batch_norms(), *run.strays], [])
         few = min(FEW, len(ranges[1]))
         verdict = self._compare([range(few), range(few, 2 * few)])
-        if few < len(ranges[0]) and verdict != Verdict(
-            [], []
-        ):  # a model may need its samples in whole groups
+        all_is_well = verdict == Verdict([], [])
+        if few < len(ranges[0]) and not all_is_well:  # a model may need its samples in whole groups
             verdict = self._compare(ranges[:2])
         return verdict._replace(findings=[*self._batch_norms(), *self._whole_loss(), *verdict.findings])
 
@@ -195,8 +194,7 @@ class Trial:
         if reduction is None or self.output is None or not isinstance(self.batch.targets, Microbatches):
             return []
         reduction.rules.clear()
-        dtype = self.rank.options.autocast
-        with torch.autocast(device().type, dtype) if dtype else nullcontext():
+        with autocast_to(self.rank.options.autocast):
             try:
                 reduction.weigh(self.batch.targets, self.output, self.output_samples)
             except Exception:  # such as a faulty loss_weight, which the step itself will report
