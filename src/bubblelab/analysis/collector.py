@@ -1,4 +1,4 @@
-"""Keep Python's garbage collector from slowing the making of a large trace."""
+"""Keep Python's garbage collector from slowing the making of a large trace, or a large import."""
 
 import gc
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ NEVER = 2**30
 
 @contextmanager
 def young_collections_only() -> Iterator[None]:
-    """Events form no cycles, and searching all the older ones again and again takes much of the time.
+    """What is made there stays, and searching all the older objects again and again takes much of the time.
 
     Switching the collector off is slower than this: it then meets every new object at the end, when they
     have left the processor's cache.

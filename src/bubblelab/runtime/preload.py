@@ -1,11 +1,24 @@
-"""Imported once by the fork server, so that no worker pays for these imports."""
+"""Imported once by the fork server, which does here what every worker would otherwise pay for."""
 
 import gc
+import sys
+from contextlib import suppress
 
-import torch._dynamo  # noqa: F401  (optimizers import it on first use)
-import torch.fx.experimental.symbolic_shapes  # noqa: F401  (so does a backward that is given gradients)
+from ..analysis.collector import young_collections_only
 
-from .processes import launch  # noqa: F401
-from .training import rank  # noqa: F401
+with young_collections_only():
+    import multiprocessing.popen_forkserver  # noqa: F401
 
-gc.freeze()  # otherwise a worker's first collection would touch, and so copy, all of these pages
+    import torch._dynamo  # optimizers import it on first use
+    import torch.fx.experimental.symbolic_shapes  # so does a backward that is given gradients
+
+    from .host.huge_pages import use_huge_pages
+    from .processes import launch  # noqa: F401
+    from .training import rank  # noqa: F401
+
+# A worker copies each page that it writes to, and to free an object or to visit it for garbage is to write.
+with suppress(AttributeError):
+    torch._dynamo.trace_rules.clear_lru_cache()  # as joining a process group does
+sys.path_importer_cache.clear()  # as worker.py does
+gc.freeze()
+use_huge_pages()

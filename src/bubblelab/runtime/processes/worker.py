@@ -25,7 +25,6 @@ from .starting import PRELOAD
 from .watchdog import Watchdog
 
 IDLE_SECONDS = 300  # after which a worker that was started ahead ends, and gives its memory back
-_old_finders: list[object] = []
 
 
 @dataclass(frozen=True)
@@ -124,10 +123,7 @@ def _join(rank: int, setup: Setup) -> None:
     os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     os.chdir(setup.directory)
     sys.path[:] = setup.import_path
-    # A finder may remember a folder from before a module was written there. Freeing the fork server's
-    # hundreds of finders would copy 2,000 pages, a third of a launch's time, so they are only set aside.
-    _old_finders.append(sys.path_importer_cache)
-    sys.path_importer_cache = {}
+    sys.path_importer_cache.clear()  # a finder may remember a folder from before a module was written there
     if not setup.hardware.gpus:
         # Otherwise a backward would start CUDA, which takes memory on a card and fails under a memory cap.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
