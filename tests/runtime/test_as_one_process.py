@@ -1,6 +1,7 @@
 """Accumulation, 16-bit sums, random state, changes between calls, and the caller's settings."""
 
 import copy
+import dataclasses
 import importlib
 import pickle
 import sys
@@ -16,9 +17,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import bubblelab as bl
-from bubblelab.runtime.client.changes import Originals, is_data_or_model
+from bubblelab.runtime.client.changes import Originals
 from bubblelab.runtime.shipping.parcels import Copy
 from bubblelab.runtime.shipping.pickling import pickled
+from bubblelab.runtime.shipping.search import is_data_or_model
 
 pytestmark = pytest.mark.usefixtures("float64")
 SCHEDULE = sized("1f1b")
@@ -181,7 +183,113 @@ def test_one_number_written_behind_pytorchs_back_is_noticed(dtype):
         target[7 * number + 1, number + 3] += 1
         assert originals.have_changed() and len(originals.changes()[0]) == 1
     originals.remember(on_gpus=True)
-    layer.weight.data[123] = 0
+    layer.turned.data[123] = 7
+    assert originals.have_changed()
+
+
+@pytest.mark.parametrize("on_gpus", [False, True])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.data.clamp_(-9, 9),
+        lambda weight: weight.data.mul_(weight != 0),
+        lambda weight: weight.data[3].copy_(weight[3].detach().clone()),
+        lambda weight: setattr(weight, "data", weight.data.clone()),
+    ],
+)
+def test_a_write_through_data_that_changes_no_number_is_noticed_and_reading_is_not(write, on_gpus):
+    layer = nn.Linear(300, 200)
+    originals, beside = Originals([({0: layer}, None)]), Originals([({0: layer}, None)])
+    for each in (originals, beside, originals):
+        each.remember(on_gpus)
+    copy.deepcopy(layer.to("cpu")).weight.data.zero_()
+    assert layer.weight.data.norm() == layer.weight.norm() and layer.weight.data.numpy().any()
+    assert not originals.have_changed()
+    write(layer.weight)
+    assert len(originals.edited()) == len(beside.edited()) == 1
+
+
+def test_a_watched_parameters_data_is_still_hidden_from_autograd():
+    layer, x = nn.Linear(2, 2), torch.ones(2, requires_grad=True)
+    originals = Originals([({0: layer}, None)])
+    originals.remember(on_gpus=False)
+    loss = layer(x).sum()
+    layer.weight.data.fill_(3)
+    loss.backward()
+    assert x.grad.tolist() == [6, 6] and not layer.weight.data.requires_grad
+
+
+@pytest.mark.slow
+def test_masking_the_weights_again_stops_until_the_trained_ones_are_loaded():
+    model, x, mask = nn.Sequential(*mlp(2)), torch.randn(8, 5), torch.eye(5)
+    model[0][0].weight.data.mul_(mask)
+    plain = copy.deepcopy(model)
+    optimizer = SGD(plain.parameters())
+    with bl.Pipeline(model, F.mse_loss, SCHEDULE, SGD) as pipeline:
+        for _ in range(2):
+            pipeline.step(x, x)
+            model[0][0].weight.data.mul_(mask)
+            with pytest.raises(bl.MismatchError, match="load_state_dict"):
+                pipeline.step(x, x)
+            model.load_state_dict(pipeline.state_dict())
+            optimizer.zero_grad()
+            F.mse_loss(plain(x), x).backward()
+            optimizer.step()
+            for each in (model, plain):
+                each[0][0].weight.data.mul_(mask)
+        assert_close(pipeline.state_dict(), plain.state_dict())
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    factor: float = 1.0
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Frozen:
+    inner: Slotted
+
+
+class Configured(nn.Linear):
+    def __init__(self, settings):
+        super().__init__(5, 5)
+        self.settings = settings
+
+    def forward(self, x):
+        return super().forward(x) * self.settings.SCALE
+
+
+@pytest.mark.slow
+def test_settings_are_followed_wherever_they_are_kept(tmp_path, monkeypatch):
+    (tmp_path / "kept_settings.py").write_text("SCALE = WEIGHT_0 = 1.0\ndef factor(): return factor.value")
+    monkeypatch.syspath_prepend(tmp_path)
+    settings, frozen = importlib.import_module("kept_settings"), Frozen(Slotted())
+    layers, x, number = [Configured(settings), Configured(settings)], torch.randn(8, 5), 0
+    places = {"SCALE": settings, "WEIGHT_0": settings, "value": settings.factor, "factor": frozen.inner}
+
+    def loss_fn(out, y):
+        weight = getattr(settings, f"WEIGHT_{number}")
+        return weight * settings.factor() * frozen.inner.factor * F.mse_loss(out, y)
+
+    for name, owner in places.items():
+        setattr(owner, name, 2.0)  # a worker's own import would not have this
+    with bl.Pipeline(layers, loss_fn, SCHEDULE) as pipeline:
+        for name, owner in [(None, None), *places.items()]:
+            if name:
+                setattr(owner, name, 0.7)
+            loss = loss_fn(nn.Sequential(*layers)(x), x).item()
+            assert pipeline.backward(x, x).loss == pytest.approx(loss)
+
+
+def test_a_modules_data_is_not_watched_for_a_computed_name(tmp_path, monkeypatch):
+    (tmp_path / "with_data.py").write_text("RATE = 1.0\nTEXTS = ['a'] * 2000")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("with_data")
+    originals = Originals([({}, lambda name: getattr(module, name))])
+    originals.remember(on_gpus=False)
+    module.TEXTS[0] = "b"
+    assert not originals.have_changed()
+    module.RATE = 2.0
     assert originals.have_changed()
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..shipping.containers import flatten, unflatten
-from ..shipping.places import CODE, Variable, find_places
+from ..shipping.places import CODE, Variable
+from ..shipping.search import find_places
 
 SMALL = 2**18  # numbers. Some layers change a parameter in their forward, so a small one is copied too.
 
@@ -17,7 +18,10 @@ T = TypeVar("T")
 
 class Copier(Generic[T]):
     def __init__(self, value: T) -> None:
-        self.variables = [place for place in find_places(value).places if isinstance(place, Variable)]
+        places = find_places(value).places
+        self.variables = [
+            each for each in places if isinstance(each, Variable) and isinstance(each.owner, CODE)
+        ]
         values = [variable.get() for variable in self.variables]
         self.structure, self.found = flatten((value, values), lambda each: isinstance(each, (Tensor, *CODE)))
 

@@ -3,28 +3,28 @@
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sized
-from operator import is_, length_hint
+from collections.abc import Callable
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh3_64_intdigest
 
 from ..shipping.parcels import Change, Parcel, make_parcel
 from ..shipping.pickling import pickling_errors
-from ..shipping.places import GONE, Contents, Found, Key, Place, TensorPlace, Variable, find_places
+from ..shipping.places import GONE, Contents, Found, Key, Place, TensorPlace, Variable
+from ..shipping.search import find_places
+from .data_writes import counter_of
 
-MOST_ITEMS = 1000  # in a container of settings
 SAMPLED = 2**12  # numbers of each tensor, at least. Reading them all would take longer than a step on GPUs.
 INTEGERS = {1: torch.int8, 2: torch.int16}  # stand in for the narrow floats that NumPy lacks
 _loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # by load_state_dict, since they were last sent
 
 
 class Fingerprint(NamedTuple):
-    """What tells that a tensor has changed. Changes through `.data` show only in the checksum."""
+    """What tells that a tensor has changed. A write through NumPy shows only in the checksum."""
 
     version: int
     address: int
@@ -118,7 +118,7 @@ class Originals:
         if isinstance(place, Variable):
             return None if place.get() is self.variables[place] else (place, place.get())
         if isinstance(place, TensorPlace):
-            tensor, _ = self.tensors[place]
+            tensor = self.tensors[place][0]
             latest = _fingerprint(*self.tensors[place])
             if _is_written(self.fingerprints[place], latest):
                 values = tensor.detach() if isinstance(tensor, Tensor) else tensor.copy()
@@ -139,15 +139,8 @@ class Originals:
         return [(id(p),) if nn.parameter.is_lazy(p) else (id(p), p.dtype, p.shape) for p in parameters]
 
 
-def is_data_or_model(value: object) -> bool:
-    """An optimizer's function may take a loader's length or a model's names. Watching those is slow."""
-    if isinstance(value, DataLoader | Dataset | nn.Module):
-        return True
-    return isinstance(value, Sized) and length_hint(value) > MOST_ITEMS
-
-
-def _watched(tensor: Any, sampled: bool) -> tuple[Any, np.ndarray]:
-    """The tensor, and a view of its numbers."""
+def _watched(tensor: Any, sampled: bool) -> tuple[Any, np.ndarray, Tensor | None]:
+    """The tensor, a view of its numbers, and the counter of writes through a parameter's `.data`."""
     array = tensor
     if isinstance(tensor, Tensor):
         try:
@@ -156,15 +149,16 @@ def _watched(tensor: Any, sampled: bool) -> tuple[Any, np.ndarray]:
             array = np.empty(0)
     if sampled and array.flags.c_contiguous:
         array = array.reshape(-1)[:: array.size // SAMPLED | 1]  # odd, so as to fall in step with few rows
-    return tensor, array
+    return tensor, array, counter_of(tensor) if isinstance(tensor, nn.Parameter) else None
 
 
-def _fingerprint(tensor: Any, numbers: np.ndarray) -> Fingerprint:
+def _fingerprint(tensor: Any, numbers: np.ndarray, counter: Tensor | None) -> Fingerprint:
     checksum = xxh3_64_intdigest(numbers.ravel("K"))  # type: ignore[arg-type]
     if isinstance(tensor, np.ndarray):
         return Fingerprint(0, 0, checksum, False)
     address = tensor.data_ptr() if numbers.size else 0
-    return Fingerprint(_version(tensor), address, checksum, tensor.requires_grad)
+    version = _version(tensor) + (0 if counter is None else counter._version)
+    return Fingerprint(version, address, checksum, tensor.requires_grad)
 
 
 def _is_written(before: Fingerprint, latest: Fingerprint) -> bool:

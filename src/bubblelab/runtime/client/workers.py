@@ -15,10 +15,11 @@ from ..options import Layer, Options
 from ..processes.failures import first_of, raised
 from ..processes.torchrun import start_pool
 from ..shipping.containers import checksum
+from ..shipping.search import is_data_or_model
 from ..training.placement import ranks_of_layers
 from ..training.rank import Layout, Outcome, Rank
 from .agreement import require_no_stray_writes, require_same_call
-from .changes import Originals, is_data_or_model
+from .changes import Originals
 from .snapshots import AnyPool, Snapshots
 
 T = TypeVar("T")
@@ -134,6 +135,7 @@ class Workers:
         unsent["loss_weight"] = options.loss_weight and True
         ranks_options = replace(options, **unsent)
         makers = {"optimizer": options.optimizer, "scheduler": options.scheduler}
+        # These may take a loader's length or a model's names, which is no reason to watch either.
         self.recipes = Originals([({}, makers)], "The optimizer or the scheduler", is_data_or_model)
         recipes = self.recipes.parcel(0, [])  # refused before any process starts
         self.originals = originals = Originals([self._part(rank) for rank in range(stages)])
