@@ -1,7 +1,6 @@
 """Accumulation, 16-bit sums, random state, changes between calls, and the caller's settings."""
 
 import copy
-import dataclasses
 import importlib
 import pickle
 import sys
@@ -238,59 +237,6 @@ def test_masking_the_weights_again_stops_until_the_trained_ones_are_loaded():
             for each in (model, plain):
                 each[0][0].weight.data.mul_(mask)
         assert_close(pipeline.state_dict(), plain.state_dict())
-
-
-@dataclasses.dataclass(slots=True)
-class Slotted:
-    factor: float = 1.0
-
-
-@dataclasses.dataclass(slots=True, frozen=True)
-class Frozen:
-    inner: Slotted
-
-
-class Configured(nn.Linear):
-    def __init__(self, settings):
-        super().__init__(5, 5)
-        self.settings = settings
-
-    def forward(self, x):
-        return super().forward(x) * self.settings.SCALE
-
-
-@pytest.mark.slow
-def test_settings_are_followed_wherever_they_are_kept(tmp_path, monkeypatch):
-    (tmp_path / "kept_settings.py").write_text("SCALE = WEIGHT_0 = 1.0\ndef factor(): return factor.value")
-    monkeypatch.syspath_prepend(tmp_path)
-    settings, frozen = importlib.import_module("kept_settings"), Frozen(Slotted())
-    layers, x, number = [Configured(settings), Configured(settings)], torch.randn(8, 5), 0
-    places = {"SCALE": settings, "WEIGHT_0": settings, "value": settings.factor, "factor": frozen.inner}
-
-    def loss_fn(out, y):
-        weight = getattr(settings, f"WEIGHT_{number}")
-        return weight * settings.factor() * frozen.inner.factor * F.mse_loss(out, y)
-
-    for name, owner in places.items():
-        setattr(owner, name, 2.0)  # a worker's own import would not have this
-    with bl.Pipeline(layers, loss_fn, SCHEDULE) as pipeline:
-        for name, owner in [(None, None), *places.items()]:
-            if name:
-                setattr(owner, name, 0.7)
-            loss = loss_fn(nn.Sequential(*layers)(x), x).item()
-            assert pipeline.backward(x, x).loss == pytest.approx(loss)
-
-
-def test_a_modules_data_is_not_watched_for_a_computed_name(tmp_path, monkeypatch):
-    (tmp_path / "with_data.py").write_text("RATE = 1.0\nTEXTS = ['a'] * 2000")
-    monkeypatch.syspath_prepend(tmp_path)
-    module = importlib.import_module("with_data")
-    originals = Originals([({}, lambda name: getattr(module, name))])
-    originals.remember(on_gpus=False)
-    module.TEXTS[0] = "b"
-    assert not originals.have_changed()
-    module.RATE = 2.0
-    assert originals.have_changed()
 
 
 def test_weights_in_one_memory_are_refused_unless_they_lie_apart():

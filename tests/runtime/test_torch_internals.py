@@ -23,12 +23,14 @@ from bubblelab.runtime.split_backward import WHOLE_ONLY
 SECTION = (ROOT / "docs/develop/architecture.md").read_text().split("## What is patched")[1].split("\n## ")[0]
 PATCH_TABLE = SECTION.split("| private |")[0]
 PATCHES = [row.split(" | ") for row in PATCH_TABLE.splitlines() if row.startswith("| ")][2:]
-LISTED = sorted(set(re.findall(r"`((?:torch|transformers|bubblelab)\.[\w.]+)`", SECTION)))
+LISTED = sorted(set(re.findall(r"`((?:torch|transformers|cloudpickle|bubblelab)\.[\w.]+)`", SECTION)))
 ADVICE = f"in PyTorch {torch.__version__}; docs/develop/architecture.md says what depends on it"
 PYTHONS_OWN = {"_replace", "_asdict", "_fields", "_make", "_current_frames", "_exit"}
 
 
-@pytest.mark.parametrize("package", ["torch", pytest.param("transformers", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "package", ["torch", "cloudpickle", pytest.param("transformers", marks=pytest.mark.slow)]
+)
 def test_a_listed_name_exists(package):
     names = [*LISTED, *(f"torch.distributed.{name}" for name in SHORTCUTS)]
     for name in (name for name in names if name.startswith(package)):

@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -14,8 +15,9 @@ from xxhash import xxh3_64_intdigest
 
 from ..shipping.parcels import Change, Parcel, make_parcel
 from ..shipping.pickling import pickling_errors
-from ..shipping.places import GONE, Contents, Found, Key, Place, TensorPlace, Variable
+from ..shipping.places import GONE, Contents, Definitions, Found, Key, Place, TensorPlace, Variable
 from ..shipping.search import find_places
+from ..shipping.users_code import function_in
 from .data_writes import counter_of
 
 SAMPLED = 2**12  # numbers of each tensor, at least. Reading them all would take longer than a step on GPUs.
@@ -75,6 +77,8 @@ class Originals:
         self.containers = [place.container for place in self.contents]
         self.items = gc.get_referents(*self.containers)
         self.lengths = list(map(len, self.containers))
+        self.kinds = {place: type(place.owner) for place in self.contents if place.of_attributes}
+        self.definitions = {each: each.get() for own in self.sent for each in own.definitions}
         self.variables = {place: place.get() for place in places if isinstance(place, Variable)}
         self.tensors = {p: _watched(p.get(), on_gpus) for p in places if isinstance(p, TensorPlace)}
         self.fingerprints = {place: _fingerprint(*each) for place, each in self.tensors.items()}
@@ -86,6 +90,8 @@ class Originals:
             list(map(len, self.containers)) != self.lengths
             or not all(map(is_, gc.get_referents(*self.containers), self.items))
             or any(place.get() is not value for place, value in self.variables.items())
+            or any(type(place.owner) is not kind for place, kind in self.kinds.items())
+            or any(map(self._redefined, self.definitions))
             or [_fingerprint(*each) for each in self.tensors.values()] != list(self.fingerprints.values())
         )
 
@@ -99,7 +105,10 @@ class Originals:
 
     def changes(self) -> list[list[Change]]:
         """By rank."""
-        return [[each for place in own.places if (each := self._change(place))] for own in self.sent]
+        return [
+            [*filter(None, map(self._change, own.places)), *chain(*map(self._redefined, own.definitions))]
+            for own in self.sent
+        ]
 
     def edited(self) -> frozenset[Key]:
         """The modules' tensors that have changed otherwise than by load_state_dict.
@@ -125,10 +134,18 @@ class Originals:
                 return place, (values, latest.requires_grad)
             return None if latest == self.fingerprints[place] else (place, (None, latest.requires_grad))
         now, old = place.get(), self.contents[place]
+        if place.of_attributes and type(place.owner) is not self.kinds[place]:
+            now["__class__"] = type(place.owner)
         if isinstance(now, dict):
             differ = [name for name in {**old, **now} if now.get(name, GONE) is not old.get(name, GONE)]
             return (place, {name: now.get(name, GONE) for name in differ}) if differ else None
         return None if len(now) == len(old) and all(map(is_, now, old)) else (place, now)
+
+    def _redefined(self, definitions: Definitions) -> list[Change]:
+        """Unpickling an object of a notebook's class gives that class new methods, with the same code."""
+        now, old, owner = definitions.get(), self.definitions[definitions], definitions.owner
+        names = [] if now == old else [name for name in old | now if _code(now, name) != _code(old, name)]
+        return [(Variable((id(owner), name), owner, name), now.get(name, GONE)) for name in names]
 
     def _modules(self) -> list[list[nn.Module]]:
         """By rank, the layers that were not given as functions."""
@@ -159,6 +176,11 @@ def _fingerprint(tensor: Any, numbers: np.ndarray, counter: Tensor | None) -> Fi
     address = tensor.data_ptr() if numbers.size else 0
     version = _version(tensor) + (0 if counter is None else counter._version)
     return Fingerprint(version, address, checksum, tensor.requires_grad)
+
+
+def _code(definitions: dict[str, Any], name: str) -> object:
+    member = definitions.get(name, GONE)
+    return function.__code__ if (function := function_in(member)) else id(member)
 
 
 def _is_written(before: Fingerprint, latest: Fingerprint) -> bool:

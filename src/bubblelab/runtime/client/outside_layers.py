@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...models.modules import has_hooks
+from ...models.modules import has_global_hooks, has_hooks
 from ..batches.microbatches import Microbatch
 from ..check.copies import Copier
 from ..check.mismatch import MismatchError
 from ..host.random_state import kept_random_state
+from ..processes.torchrun import world_size
 from ..shipping.containers import flatten
 
 OWN_LAYER = "Remedy: make that a layer of its own."
@@ -35,6 +36,11 @@ class OutsideLayers:
                     f"{name} has a hook, which stays in this process and would never be called. Remedy: "
                     "change the gradient in the optimizer, with register_step_pre_hook, or use clip=."
                 )
+        if has_global_hooks() and not world_size():  # under torchrun the layers run in this process
+            raise MismatchError(
+                "A hook for all modules is registered, which stays in this process and would never be "
+                "called. Remedy: register it on each layer."
+            )
         if (model := self.model) is None:
             return
         kind = type(model).__name__

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from .decorated import recipe
+from .users_code import home_of, is_users
 
 
 class Pickler(cloudpickle.Pickler):
@@ -24,6 +25,8 @@ class Pickler(cloudpickle.Pickler):
         # These refuse pickling because their class is made at run time, which is no obstacle to cloudpickle.
         if isinstance(obj, nn.Module) and is_parametrized(obj):
             return object.__new__, (type(obj),), obj.__dict__
+        if isinstance(obj, FunctionType) and _has_anothers_name(obj):
+            return self._dynamic_function_reduce(obj)
         return recipe(obj) or super().reducer_override(obj)
 
 
@@ -31,6 +34,14 @@ def _is_ours(obj: Any) -> bool:
     """Is this a class or a function of the runtime's own, which can go by its name?"""
     is_code = type(obj) in (type, FunctionType)
     return is_code and str(obj.__module__).startswith("bubblelab.runtime.") and "<" not in obj.__qualname__
+
+
+def _has_anothers_name(function: FunctionType) -> bool:
+    """A patch under functools.wraps. Sent by name, it would arrive as the function that it replaces."""
+    home = home_of(function)
+    if home == function.__module__ or not is_users(home):
+        return False
+    return home == "__main__" or not is_users(function.__module__)
 
 
 def dumps(value: object) -> bytes:

@@ -5,6 +5,7 @@ places lets the caller send on what it changes, and lets the check find state th
 """
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -24,10 +25,11 @@ class Contents:
 
     key: Key
     owner: Any
+    of_attributes: bool = False
 
     @property
     def container(self) -> Any:
-        return self.owner if isinstance(self.owner, CONTAINERS) else vars(self.owner)
+        return vars(self.owner) if self.of_attributes else self.owner
 
     def get(self) -> Any:
         return dict(self.container) if isinstance(self.container, dict) else list(self.container)
@@ -42,6 +44,8 @@ class Contents:
         for name, value in contents.items():
             if value is GONE:
                 container.pop(name, None)
+            elif self.of_attributes and name == "__class__":
+                self.owner.__class__ = value
             else:
                 container[name] = value
 
@@ -56,21 +60,40 @@ class Variable:
     is_attribute: bool = True
 
     def get(self) -> Any:
+        if self.is_attribute and isinstance(self.owner, type):  # getattr would bind a method, or inherit
+            return vars(self.owner).get(self.name, GONE)
         if self.is_attribute:
             return getattr(self.owner, self.name, GONE)
         cell = cells_of(self.owner).get(self.name)
         return cell.cell_contents if cell else self.owner.__globals__.get(self.name, GONE)
 
     def set(self, value: Any) -> None:
-        if value is self.get() or value is GONE:
+        if value is self.get() or (value is GONE and not self.is_attribute):
             return
-        if self.is_attribute:
+        if value is GONE:
+            delattr(self.owner, self.name)
+        elif self.is_attribute:
             assign: Any = setattr if isinstance(self.owner, CODE) else object.__setattr__  # it may be frozen
             assign(self.owner, self.name, value)
         elif cell := cells_of(self.owner).get(self.name):
             cell.cell_contents = value
         else:
             self.owner.__globals__[self.name] = value
+
+
+@dataclass(frozen=True, eq=False)
+class Definitions:
+    """The functions of a class or a Python module, and the attributes that it may yet be given.
+
+    One that changes is sent as a Variable.
+    """
+
+    owner: Any
+    names: frozenset[str]
+
+    def get(self) -> dict[str, Any]:
+        defined = vars(self.owner)
+        return {name: defined[name] for name in self.names.intersection(defined)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +127,7 @@ Place = Contents | Variable | TensorPlace
 class Found(NamedTuple):
     places: list[Place]
     objects: dict[int, Any]  # by id: the places' owners, and all code
+    definitions: Sequence[Definitions] = ()
 
 
 def cells_of(function: FunctionType) -> dict[str, Any]:

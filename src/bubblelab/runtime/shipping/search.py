@@ -5,23 +5,22 @@
 ['Contents', 'TensorPlace']
 """
 
-import dis
 import sys
-from collections import deque
-from collections.abc import Callable, Sized
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
-from functools import cache
+from inspect import isbuiltin
 from operator import length_hint
-from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ...locations import PACKAGE
 from .containers import flatten
-from .places import CODE, CONTAINERS, Contents, Found, Place, TensorPlace, Variable, cells_of
+from .places import CODE, CONTAINERS, Contents, Definitions, Found, Place, TensorPlace, Variable, cells_of
+from .users_code import function_in, home_of, is_patch, is_users, names_used
 
 MOST_ITEMS = 1000  # in a container of settings
 BY_COMPUTED_NAME = {"getattr", "vars", "__dict__", "attrgetter"}  # code that has these may read any attribute
@@ -34,19 +33,9 @@ def find_places(value: object, left_out: Callable[[Any], bool] | None = None) ->
         search.follow(search.waiting.popleft())
         if not search.waiting:  # last, since a module can be passed to any of the code
             search.follow_modules()
-    places: list[Place] = list(search.variables)
-    registered = set()
-    for number, each in search.objects.items():
-        if _has_contents(each) and not isinstance(each, (*CODE, Tensor, np.ndarray)):
-            places.append(Contents((number, ""), each))
-        if isinstance(each, nn.Module):
-            for name, tensor in [*each.named_parameters(recurse=False), *each.named_buffers(recurse=False)]:
-                places.append(TensorPlace((id(tensor), ""), each, name))
-                registered.add(id(tensor))
-    for number, each in search.objects.items():
-        if isinstance(each, Tensor | np.ndarray) and number not in registered:
-            places.append(TensorPlace((number, ""), each))
-    return Found(places, search.objects)
+    owners = [*search.functions, *(variable.owner for variable in search.variables)]
+    objects = search.objects | {id(owner): owner for owner in owners}
+    return Found([*search.variables, *_places_in(objects)], objects, list(search.definitions()))
 
 
 def is_data_or_model(value: object) -> bool:
@@ -57,15 +46,16 @@ def is_data_or_model(value: object) -> bool:
 
 
 class _Search:
+    """Pickling finds the objects. It sends code by name, so what code refers to is followed here."""
+
     def __init__(self, left_out: Callable[[Any], bool] | None) -> None:
         self.left_out = left_out
         self.objects: dict[int, Any] = {}  # by id
-        self.waiting: deque[Any] = deque()  # those of them whose variables are still to be followed
+        self.waiting: deque[Any] = deque()  # those of them that are still to be followed
         self.variables: list[Variable] = []
-        self.names: set[str] = set()  # whatever may name an attribute in the user's code
-        self.modules: dict[
-            ModuleType, dict[str, Any]
-        ] = {}  # the user's, with the attributes not yet followed
+        self.names = {"__getattr__"}  # whatever may name an attribute in the user's code
+        self.unread: dict[ModuleType, dict[str, Any]] = {}  # the attributes of the user's modules
+        self.functions: dict[Any, set[str]] = {}  # the names of each class's or module's
 
     def visit(self, value: object) -> None:
         """Add what pickling `value` would meet."""
@@ -74,62 +64,102 @@ class _Search:
         def stops_at(each: Any) -> bool:
             if id(each) in self.objects or (self.left_out and self.left_out(each)):
                 return True
-            if _has_contents(each) or isinstance(each, np.ndarray) or _slots(each):
+            if isinstance(each, (*CONTAINERS, np.ndarray)) or type(each).__dictoffset__ or _slots(each):
                 new[id(each)] = each
             return isinstance(each, (*CODE, Tensor, np.ndarray))
 
         flatten(value, stops_at)
         self.objects.update(new)
-        self.waiting += [each for each in new.values() if isinstance(each, CODE) or _slots(each)]
+        self.waiting += new.values()
 
     def follow(self, owner: Any) -> None:
-        if isinstance(owner, ModuleType) and _is_users(owner.__name__):
-            self.modules[owner] = {name: each for name, each in vars(owner).items() if name[:2] != "__"}
-        elif isinstance(owner, type) and _is_users(owner.__module__):
+        if isinstance(owner, ModuleType) and is_users(owner.__name__):
+            self.unread[owner] = dict(vars(owner))
+            self.functions[owner] = set()
+        elif isinstance(owner, type):
             self._follow_class(owner)
         elif isinstance(owner, FunctionType):
             self._follow_function(owner)
+        elif isinstance(owner, nn.Parameter):
+            with suppress(Exception):  # pickling it will say what cannot be sent
+                self.visit(tuple(vars(owner).values()))
+        elif function := function_in(owner):
+            self._follow_wrapped(function)
         for name in _slots(owner):
             self._add(Variable((id(owner), name), owner, name))
 
     def follow_modules(self) -> None:
         computes_names = self.names & BY_COMPUTED_NAME
-        for module, attributes in self.modules.items():
+        for module, attributes in self.unread.items():
             for name, value in list(attributes.items()):
-                may_be_read = computes_names and not (
-                    isinstance(value, ModuleType) or is_data_or_model(value)
-                )
-                if name in self.names or may_be_read:
+                if name in self.names or (computes_names and _is_setting(name, value)):
                     del attributes[name]
                     self._add(Variable((id(vars(module)), name), module, name))
 
+    def definitions(self) -> Iterator[Definitions]:
+        """In what is the user's, a name that the code uses may yet be given a value."""
+        for owner, functions in self.functions.items():
+            is_own = is_users(owner.__module__ if isinstance(owner, type) else owner.__name__)
+            missing = self.names.union(dir(owner)) - vars(owner).keys() if is_own else set()
+            public = {name for name in functions | missing if not name.startswith("__") or name == "__call__"}
+            yield Definitions(owner, frozenset(public))
+
     def _follow_class(self, owner: type) -> None:
-        for base in owner.__bases__:
-            self.visit(base)
-        for name, value in list(vars(owner).items()):
-            method = getattr(value, "__func__", getattr(value, "fget", value))
-            if isinstance(method, FunctionType):
-                self.visit(method)
-            elif not name.startswith("__") and not hasattr(type(value), "__get__"):
+        if is_users(owner.__module__):
+            self.visit((type(owner), *owner.__bases__))
+            for name, value in list(vars(owner).items()):
+                if isinstance(value, FunctionType):
+                    self.visit(value)
+                elif function := function_in(value):
+                    self._follow_wrapped(function)
+                elif not name.startswith("__") and not _is_machinery(value):
+                    self._add(Variable((id(owner), name), owner, name))
+            self._follow_functions_of(owner)
+        elif issubclass(owner, nn.Module):
+            self.visit(tuple(base for base in owner.__bases__ if issubclass(base, nn.Module)))
+            for each in (owner, sys.modules.get(owner.__module__), nn.functional):
+                if each and each not in self.functions:
+                    self._follow_functions_of(each)
+
+    def _follow_functions_of(self, owner: Any) -> None:
+        """A worker's own import has them as they were written, so only a patch is sent."""
+        functions = {name: function_in(each) for name, each in vars(owner).items()}
+        self.functions[owner] = {
+            name for name, each in vars(owner).items() if functions[name] or isbuiltin(each)
+        }
+        for name, function in functions.items():
+            if function and is_patch(owner, name, function):
                 self._add(Variable((id(owner), name), owner, name))
 
     def _follow_function(self, function: FunctionType) -> None:
-        is_users = _is_users(function.__globals__.get("__name__"))
+        is_own = is_users(home_of(function))
         # A library's decorator may wrap a user's function.
-        if is_users or "<locals>" in function.__code__.co_qualname:
+        if is_own or "<locals>" in function.__code__.co_qualname:
             for name, cell in cells_of(function).items():
                 self._add(Variable((id(cell), name), function, name, is_attribute=False))
-        if not is_users:
-            return
-        defaults = [name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
-        for name in [*defaults, *vars(function)]:
-            self._add(Variable((id(function), name), function, name))
-        global_names, imported, names = _names_in(function.__code__)
-        self.names |= names
-        for name in sorted(global_names & function.__globals__.keys()):
-            self._add(Variable((id(function.__globals__), name), function, name, is_attribute=False))
-        for name in sorted(imported & sys.modules.keys()):
+        if is_own:
+            defaults = [name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
+            for name in [*defaults, *vars(function)]:
+                self._add(Variable((id(function), name), function, name))
+            for name in self._read(function):
+                self._add(Variable((id(function.__globals__), name), function, name, is_attribute=False))
+
+    def _follow_wrapped(self, function: FunctionType) -> None:
+        """That of a property or a cache. A worker imports it with its module, whose variables it reads."""
+        module = sys.modules.get(home_of(function))
+        if not module or module.__name__ == "__main__" or "<locals>" in function.__code__.co_qualname:
+            self.visit(function)
+        elif is_users(module.__name__):
+            for name in self._read(function):
+                self._add(Variable((id(vars(module)), name), module, name))
+
+    def _read(self, function: FunctionType) -> list[str]:
+        """Note the attributes and the modules that it uses. Returns its globals."""
+        used = names_used(function)
+        self.names |= used.attributes
+        for name in filter(is_users, sorted(used.modules & sys.modules.keys())):
             self.visit(sys.modules[name])
+        return sorted(used.globals & function.__globals__.keys())
 
     def _add(self, variable: Variable) -> None:
         with suppress(Exception):  # it is empty, or cannot be sent: the worker's own import makes one
@@ -138,38 +168,36 @@ class _Search:
                 self.variables.append(variable)
 
 
-def _has_contents(value: object) -> bool:
-    return isinstance(value, CONTAINERS) or bool(type(value).__dictoffset__)  # or it has attributes
+def _places_in(objects: dict[int, Any]) -> Iterator[Place]:
+    registered = set()
+    for number, each in objects.items():
+        if isinstance(each, CONTAINERS):
+            yield Contents((number, ""), each)
+        is_bare = isinstance(each, (*CODE, Tensor, np.ndarray)) or type(each) is OrderedDict
+        if isinstance(each, nn.Parameter) or (type(each).__dictoffset__ and not is_bare):
+            yield Contents((number, "__dict__"), each, of_attributes=True)
+        if isinstance(each, nn.Module):
+            for name, tensor in [*each.named_parameters(recurse=False), *each.named_buffers(recurse=False)]:
+                yield TensorPlace((id(tensor), ""), each, name)
+                registered.add(id(tensor))
+    for number, each in objects.items():
+        if isinstance(each, Tensor | np.ndarray) and number not in registered:
+            yield TensorPlace((number, ""), each)
+
+
+def _is_setting(name: str, value: object) -> bool:
+    return not (name.startswith("__") or isinstance(value, ModuleType) or is_data_or_model(value))
+
+
+def _is_machinery(member: object) -> bool:
+    """A library's descriptor in a class, such as a slot or a named tuple's field."""
+    kind = type(member)
+    return hasattr(kind, "__get__") and kind is not staticmethod and not is_users(kind.__module__)
 
 
 def _slots(value: object) -> list[str]:
     """The attributes that `vars` does not show, as those of a `dataclass(slots=True)`."""
     if not hasattr(type(value), "__slots__"):
         return []
-    bases = [base for base in type(value).__mro__ if "__slots__" in vars(base) and _is_users(base.__module__)]
+    bases = [base for base in type(value).__mro__ if "__slots__" in vars(base) and is_users(base.__module__)]
     return [name for base in bases for name, each in vars(base).items() if type(each) is MemberDescriptorType]
-
-
-def _names_in(code: CodeType) -> tuple[set[str], set[str], set[str]]:
-    """The globals that this code uses, the modules that it imports, and all that may name an attribute."""
-    codes = [code]
-    for each in codes:
-        codes += [inner for inner in each.co_consts if isinstance(inner, CodeType)]
-    instructions = [instruction for each in codes for instruction in dis.get_instructions(each)]
-    global_names = {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
-    imported = {each.argval for each in instructions if each.opname == "IMPORT_NAME"}
-    imported |= {name.partition(".")[0] for name in imported}  # `import a.b` gives `a`
-    names = {name for each in codes for name in (*each.co_names, *each.co_consts) if isinstance(name, str)}
-    return global_names, imported, names
-
-
-@cache
-def _is_users(module: str | None) -> bool:
-    """Is this a notebook, a script or a module of the user's own, and not an installed library?"""
-    package = (module or "__main__").partition(".")[0]
-    if package == "__main__":
-        return True
-    if package in ("torch", "transformers", "peft"):  # even from a checkout
-        return False
-    file = str(getattr(sys.modules.get(package), "__file__", ""))
-    return not (package in sys.stdlib_module_names or "-packages" in file or file.startswith(f"{PACKAGE}/"))

@@ -1,0 +1,198 @@
+"""Wherever a model keeps a setting, the workers get its value: before they start, and between calls."""
+
+import functools
+import importlib
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import sized
+from torch import nn
+
+import bubblelab as bl
+from bubblelab.runtime.client.changes import Originals
+
+pytestmark = pytest.mark.usefixtures("float64")
+SCHEDULE = sized("1f1b")
+LAYERS = """
+import dataclasses, functools, importlib
+import torch.nn.functional as F
+from torch import nn
+from . import held
+
+IN_PROPERTY = IN_CLASS_METHOD = IN_CACHE = 1.0
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    factor: float = 1.0
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Frozen:
+    inner: Slotted
+
+class Single(type):
+    made = {}
+    def __call__(cls):
+        return Single.made.get(cls) or Single.made.setdefault(cls, super().__call__())
+
+class Config(metaclass=Single):
+    factor = 1.0
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+def function():
+    return function.factor
+
+function.factor = 1.0
+
+@functools.lru_cache(maxsize=0)
+def cached():
+    return IN_CACHE
+
+class Layer(nn.Linear):
+    activation = staticmethod(F.relu)
+
+    def __init__(self):
+        super().__init__(5, 5)
+        self.settings, self.frozen, self.attributes = held, Frozen(Slotted()), Attributes(factor=1.0)
+        self.library = nn.Sequential(nn.SiLU(), nn.GELU())
+
+    @property
+    def of_property(self):
+        return IN_PROPERTY
+
+    @classmethod
+    def of_class(cls):
+        return IN_CLASS_METHOD
+
+    def method(self):
+        return 1.0
+
+    def forward(self, x):
+        from .relative import factor
+        factors = [
+            factor, self.settings.factor, self.frozen.inner.factor, self.attributes.factor, Config().factor,
+            function(), cached(), self.of_property, self.of_class(), self.method(),
+            importlib.import_module("kept.by_text").factor, getattr(held, "computed_" + str(len(x[0]))),
+            getattr(held, "added", 1.0), getattr(self.weight, "factor", 1.0),
+        ]
+        return self.library(self.activation(super().forward(x))) + sum(factors)
+
+class Other(Layer):
+    def forward(self, x):
+        return 0.9 * super().forward(x)
+"""
+
+
+@pytest.fixture
+def kept(tmp_path, monkeypatch):
+    """A package of the user's own, which each worker imports afresh."""
+    (tmp_path / "kept").mkdir()
+    files = dict.fromkeys(["held", "relative", "by_text"], "factor = computed_5 = 1.0\nTEXTS = ['a'] * 2000")
+    files |= {"layers": LAYERS, "__init__": "from . import by_text, layers, relative"}
+    for name, text in files.items():
+        (tmp_path / "kept" / f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("kept")
+    for name in [name for name in sys.modules if name.partition(".")[0] == "kept"]:
+        del sys.modules[name]
+
+
+def changes(kept, layer):
+    code = kept.layers
+    owners = [kept.held, kept.relative, kept.by_text, layer.frozen.inner, layer.attributes, layer.weight]
+    silu = nn.SiLU.forward
+
+    @functools.wraps(silu)
+    def wrapped(self, x):
+        return 3 * silu(self, x)
+
+    return [
+        *((owner, "factor", 0.5) for owner in [*owners, code.Config(), code.function]),
+        *((code, name, 0.5) for name in ("IN_PROPERTY", "IN_CLASS_METHOD", "IN_CACHE")),
+        *((kept.held, name, 0.5) for name in ("computed_5", "added")),
+        (code.Layer, "method", lambda self: 0.5),
+        (code.Layer, "activation", staticmethod(F.elu)),
+        (nn.SiLU, "forward", wrapped),
+        (F, "gelu", lambda x, approximate: 2 * x),
+        (layer, "__class__", code.Other),
+    ]
+
+
+def assert_same_loss(pipeline, layers, x):
+    loss = F.mse_loss(nn.Sequential(*layers)(x), x).item()
+    assert pipeline.backward(x, x).loss == pytest.approx(loss, abs=1e-9)
+    return loss
+
+
+@pytest.mark.slow
+def test_each_change_between_calls_takes_effect(kept, monkeypatch):
+    layers, x = [kept.layers.Layer(), kept.layers.Layer()], torch.randn(8, 5)
+    with bl.Pipeline(layers, F.mse_loss, SCHEDULE) as pipeline:
+        losses = [assert_same_loss(pipeline, layers, x)]
+        for change in changes(kept, layers[0]):
+            monkeypatch.setattr(*change, raising=False)
+            losses.append(assert_same_loss(pipeline, layers, x))
+        monkeypatch.delattr(kept.held, "added")
+        losses.append(assert_same_loss(pipeline, layers, x))
+    assert len(set(losses)) == len(losses)
+
+
+def test_changes_from_before_the_workers_start_take_effect_and_can_be_undone(kept):
+    layers, x = [kept.layers.Layer(), kept.layers.Layer()], torch.randn(8, 5)
+    with bl.Pipeline(layers, F.mse_loss, SCHEDULE) as pipeline:
+        with pytest.MonkeyPatch.context() as patches:
+            for change in [*changes(kept, layers[0]), (kept.layers, "function", lambda: 0.1)]:
+                patches.setattr(*change, raising=False)
+            assert_same_loss(pipeline, layers, x)
+        assert_same_loss(pipeline, layers, x)
+
+
+def test_what_no_layer_reads_is_no_change(kept):
+    layer = kept.layers.Layer()
+    kept.layers.Config()
+    originals = Originals([({0: layer}, None)])
+    originals.remember(on_gpus=False)
+    kept.held.TEXTS[0] = kept.held.unrelated = kept.layers.Layer.note = "b"
+    pickle.dumps(layer.frozen)  # which gives its class an attribute
+    layer(torch.ones(2, 5))
+    assert not originals.have_changed()
+
+
+@pytest.mark.slow
+def test_unpickling_an_object_of_a_scripts_class_is_no_change():
+    script = """
+import dataclasses, pickle
+from bubblelab.runtime.client.changes import Originals
+from bubblelab.runtime.shipping.pickling import dumps
+
+@dataclasses.dataclass
+class Output:
+    def total(self):
+        return 1
+
+originals, method = Originals([({}, lambda: Output())]), Output.total
+originals.remember(on_gpus=False)
+pickle.loads(dumps(Output()))
+print(Output.total is method, originals.have_changed())
+Output.total = lambda self: 2
+print(originals.have_changed())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [
+        "False",
+        "False",
+        "True",
+    ]
+
+
+def test_a_hook_for_all_modules_is_refused():
+    x = torch.ones(8, 5)
+    hook = nn.modules.module.register_module_forward_hook(lambda module, inputs, output: -output)
+    with hook, pytest.raises(bl.MismatchError, match="register it on each layer"):
+        bl.run_step([nn.Linear(5, 5), nn.Linear(5, 5)], x, x, F.mse_loss, SCHEDULE)
