@@ -16,10 +16,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import bubblelab as bl
-from bubblelab.runtime.client.changes import Originals
+from bubblelab.runtime.client.changes import Originals, is_data_or_model
 from bubblelab.runtime.shipping.parcels import Copy
 from bubblelab.runtime.shipping.pickling import pickled
-from bubblelab.runtime.shipping.search import is_data_or_model
 
 pytestmark = pytest.mark.usefixtures("float64")
 SCHEDULE = sized("1f1b")

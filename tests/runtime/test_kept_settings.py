@@ -5,6 +5,7 @@ import importlib
 import pickle
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -23,7 +24,13 @@ import torch.nn.functional as F
 from torch import nn
 from . import held
 
-IN_PROPERTY = IN_CLASS_METHOD = IN_CACHE = 1.0
+IN_PROPERTY = IN_CLASS_METHOD = IN_CACHE = IN_BATCH = 1.0
+
+@dataclasses.dataclass
+class Batch:
+    x: object
+    def scaled(self):
+        return IN_BATCH * self.x
 
 @dataclasses.dataclass(slots=True)
 class Slotted:
@@ -61,6 +68,7 @@ class Layer(nn.Linear):
     def __init__(self):
         super().__init__(5, 5)
         self.settings, self.frozen, self.attributes = held, Frozen(Slotted()), Attributes(factor=1.0)
+        self.choice = "chosen"
         self.library = nn.Sequential(nn.SiLU(), nn.GELU())
 
     @property
@@ -80,7 +88,7 @@ class Layer(nn.Linear):
             factor, self.settings.factor, self.frozen.inner.factor, self.attributes.factor, Config().factor,
             function(), cached(), self.of_property, self.of_class(), self.method(),
             importlib.import_module("kept.by_text").factor, getattr(held, "computed_" + str(len(x[0]))),
-            getattr(held, "added", 1.0), getattr(self.weight, "factor", 1.0),
+            getattr(held, "added", 1.0), getattr(self.weight, "factor", 1.0), getattr(held, self.choice),
         ]
         return self.library(self.activation(super().forward(x))) + sum(factors)
 
@@ -94,7 +102,9 @@ class Other(Layer):
 def kept(tmp_path, monkeypatch):
     """A package of the user's own, which each worker imports afresh."""
     (tmp_path / "kept").mkdir()
-    files = dict.fromkeys(["held", "relative", "by_text"], "factor = computed_5 = 1.0\nTEXTS = ['a'] * 2000")
+    files = dict.fromkeys(
+        ["held", "relative", "by_text"], "factor = computed_5 = chosen = STEP = 1.0\nTEXTS = ['a'] * 2000"
+    )
     files |= {"layers": LAYERS, "__init__": "from . import by_text, layers, relative"}
     for name, text in files.items():
         (tmp_path / "kept" / f"{name}.py").write_text(text)
@@ -116,7 +126,7 @@ def changes(kept, layer):
     return [
         *((owner, "factor", 0.5) for owner in [*owners, code.Config(), code.function]),
         *((code, name, 0.5) for name in ("IN_PROPERTY", "IN_CLASS_METHOD", "IN_CACHE")),
-        *((kept.held, name, 0.5) for name in ("computed_5", "added")),
+        *((kept.held, name, 0.5) for name in ("computed_5", "chosen", "added")),
         (code.Layer, "method", lambda self: 0.5),
         (code.Layer, "activation", staticmethod(F.elu)),
         (nn.SiLU, "forward", wrapped),
@@ -159,36 +169,74 @@ def test_what_no_layer_reads_is_no_change(kept):
     kept.layers.Config()
     originals = Originals([({0: layer}, None)])
     originals.remember(on_gpus=False)
-    kept.held.TEXTS[0] = kept.held.unrelated = kept.layers.Layer.note = "b"
+    kept.held.TEXTS[0] = kept.held.STEP = kept.held.unrelated = kept.layers.Layer.note = "b"
     pickle.dumps(layer.frozen)  # which gives its class an attribute
     layer(torch.ones(2, 5))
     assert not originals.have_changed()
 
 
-@pytest.mark.slow
-def test_unpickling_an_object_of_a_scripts_class_is_no_change():
-    script = """
-import dataclasses, pickle
-from bubblelab.runtime.client.changes import Originals
-from bubblelab.runtime.shipping.pickling import dumps
+SCRIPT = """
+import dataclasses, sys, torch, torch.nn.functional as F, bubblelab as bl
+from torch import nn
+from kept.layers import Batch
+import kept
 
 @dataclasses.dataclass
 class Output:
-    def total(self):
-        return 1
+    value: torch.Tensor
+    def scaled(self):
+        return FACTOR * self.value
 
-originals, method = Originals([({}, lambda: Output())]), Output.total
-originals.remember(on_gpus=False)
-pickle.loads(dumps(Output()))
-print(Output.total is method, originals.have_changed())
-Output.total = lambda self: 2
-print(originals.have_changed())
+class First(nn.Linear):
+    def forward(self, batch):
+        return FACTOR * super().forward(batch.scaled())
+
+class Last(nn.Linear):
+    def forward(self, x):
+        return Output(super().forward(x))
+
+def loss_fn(output, y):
+    return F.mse_loss(output.scaled(), y)
+
+torch.manual_seed(0)
+model, x = nn.Sequential(First(5, 5), Last(5, 5)).double(), torch.randn(8, 5).double()
+losses = []
+for factors in ([1.0, 2.0], [3.0, 4.0]):
+    with bl.Pipeline(model, loss_fn, bl.schedule("1f1b", 2, 2)) as pipeline:
+        for FACTOR in factors:
+            kept.layers.IN_BATCH = FACTOR + 1
+            losses.append(pipeline.backward(Batch(x), x).loss)
+            assert abs(losses[-1] - loss_fn(model(Batch(x)), x)) < 1e-9
+            pipeline.predict(Batch(x))
+FACTOR = 7
+assert Output(1).scaled() == 7 and len(set(losses)) == 4
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [
-        "False",
-        "False",
-        "True",
-    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launcher", [[], ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]]
+)
+def test_the_methods_of_batches_and_outputs_see_the_callers_variables(kept, tmp_path, launcher):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    subprocess.run([sys.executable, *launcher, tmp_path / "script.py"], check=True, timeout=200)
+
+
+def test_the_code_that_runs_is_the_callers_and_not_what_its_file_now_says(kept, tmp_path):
+    layers, x = [kept.layers.Layer(), kept.layers.Layer()], torch.randn(8, 5)
+    (tmp_path / "kept" / "layers.py").write_text(LAYERS.replace("+ sum(factors)", "- 2 * sum(factors)"))
+    with bl.Pipeline(layers, F.mse_loss, SCHEDULE) as pipeline:
+        first = assert_same_loss(pipeline, layers, x)
+        kept.layers.Layer.method.__code__ = (lambda self: 0.5).__code__  # as IPython's autoreload does
+        assert assert_same_loss(pipeline, layers, x) != first
+
+
+def test_a_helper_that_was_added_to_pytorch_and_is_never_called_is_not_sent(monkeypatch):
+    lock = threading.Lock()
+    monkeypatch.setattr(nn.Module, "summary", lambda self: lock.locked(), raising=False)
+    layers, x = [nn.Linear(5, 5), nn.Linear(5, 5)], torch.randn(8, 5)
+    with bl.Pipeline(layers, F.mse_loss, SCHEDULE) as pipeline:
+        assert_same_loss(pipeline, layers, x)
 
 
 def test_a_hook_for_all_modules_is_refused():

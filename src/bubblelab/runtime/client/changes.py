@@ -3,23 +3,25 @@
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from itertools import chain
-from operator import is_
+from operator import is_, length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh3_64_intdigest
 
+from ..shipping.classes import methods_of, restore_methods
 from ..shipping.parcels import Change, Parcel, make_parcel
 from ..shipping.pickling import pickling_errors
 from ..shipping.places import GONE, Contents, Definitions, Found, Key, Place, TensorPlace, Variable
 from ..shipping.search import find_places
-from ..shipping.users_code import function_in
 from .data_writes import counter_of
 
+MOST_ITEMS = 1000  # in a container of settings
 SAMPLED = 2**12  # numbers of each tensor, at least. Reading them all would take longer than a step on GPUs.
 INTEGERS = {1: torch.int8, 2: torch.int16}  # stand in for the narrow floats that NumPy lacks
 _loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # by load_state_dict, since they were last sent
@@ -37,7 +39,7 @@ class Fingerprint(NamedTuple):
 class Originals:
     """`parts` has what each rank gets a copy of: its layers by their numbers, and perhaps the loss.
 
-    `what` names them in an error.
+    `what` names them in an error. `also` is followed for every rank.
     """
 
     def __init__(
@@ -45,23 +47,26 @@ class Originals:
         parts: list[tuple[dict[int, Any], object]],
         what: str = "A layer or the loss function",
         left_out: Callable[[Any], bool] | None = None,
+        also: object = None,
     ) -> None:
         self.parts = parts
         self.what = what
         self.left_out = left_out
+        self.also = also
         with pickling_errors(what):
-            self.found = [find_places(part, left_out) for part in parts]
+            self.found = [find_places((part, also), left_out) for part in parts]
         self.sent = [Found([], {})] * len(parts)
         self.parameters = self._parameters()
-        modules = [each for own in self.found for each in own.objects.values() if isinstance(each, nn.Module)]
+        objects = [each for own in self.found for each in own.objects.values()]
+        modules = [each for each in objects if isinstance(each, nn.Module)]
         hooks = [module.register_load_state_dict_post_hook(_note_load) for module in modules]
-        self.release = weakref.finalize(self, _remove, hooks)
+        self.release = weakref.finalize(self, _release, hooks, methods_of(objects))
 
     def parcel(self, rank: int, changes: list[Change]) -> Parcel:
         """It holds only what that rank has not been sent."""
         with pickling_errors(self.what):
             if changes:
-                self.found[rank] = find_places(self.parts[rank], self.left_out)
+                self.found[rank] = find_places((self.parts[rank], self.also), self.left_out)
             return make_parcel(self.parts[rank], self.found[rank], changes, self.sent[rank])
 
     def shared(self) -> frozenset[Key]:
@@ -72,7 +77,7 @@ class Originals:
     def remember(self, on_gpus: bool) -> None:
         """Call this when the ranks have their parcels."""
         self.sent = list(self.found)
-        places = [place for own in self.sent for place in own.places]
+        places = [place for own in self.sent for place in [*own.places, *own.codes]]
         self.contents = {place: place.get() for place in places if isinstance(place, Contents)}
         self.containers = [place.container for place in self.contents]
         self.items = gc.get_referents(*self.containers)
@@ -106,7 +111,10 @@ class Originals:
     def changes(self) -> list[list[Change]]:
         """By rank."""
         return [
-            [*filter(None, map(self._change, own.places)), *chain(*map(self._redefined, own.definitions))]
+            [
+                *filter(None, map(self._change, [*own.places, *own.codes])),
+                *chain(*map(self._redefined, own.definitions)),
+            ]
             for own in self.sent
         ]
 
@@ -142,9 +150,8 @@ class Originals:
         return None if len(now) == len(old) and all(map(is_, now, old)) else (place, now)
 
     def _redefined(self, definitions: Definitions) -> list[Change]:
-        """Unpickling an object of a notebook's class gives that class new methods, with the same code."""
         now, old, owner = definitions.get(), self.definitions[definitions], definitions.owner
-        names = [] if now == old else [name for name in old | now if _code(now, name) != _code(old, name)]
+        names = [] if now == old else [name for name in old | now if now.get(name) is not old.get(name)]
         return [(Variable((id(owner), name), owner, name), now.get(name, GONE)) for name in names]
 
     def _modules(self) -> list[list[nn.Module]]:
@@ -154,6 +161,13 @@ class Originals:
     def _parameters(self) -> list[tuple]:
         parameters = [each for own in self._modules() for layer in own for each in layer.parameters()]
         return [(id(p),) if nn.parameter.is_lazy(p) else (id(p), p.dtype, p.shape) for p in parameters]
+
+
+def is_data_or_model(value: object) -> bool:
+    """An optimizer's function may take a loader's length or a model's names. Watching those is slow."""
+    if isinstance(value, DataLoader | Dataset | nn.Module):
+        return True
+    return isinstance(value, Sized) and length_hint(value) > MOST_ITEMS
 
 
 def _watched(tensor: Any, sampled: bool) -> tuple[Any, np.ndarray, Tensor | None]:
@@ -178,11 +192,6 @@ def _fingerprint(tensor: Any, numbers: np.ndarray, counter: Tensor | None) -> Fi
     return Fingerprint(version, address, checksum, tensor.requires_grad)
 
 
-def _code(definitions: dict[str, Any], name: str) -> object:
-    member = definitions.get(name, GONE)
-    return function.__code__ if (function := function_in(member)) else id(member)
-
-
 def _is_written(before: Fingerprint, latest: Fingerprint) -> bool:
     return latest._replace(requires_grad=before.requires_grad) != before
 
@@ -198,6 +207,7 @@ def _note_load(module: nn.Module, incompatible_keys: object) -> None:
     _loaded.add(module)
 
 
-def _remove(handles: list[Any]) -> None:
-    for handle in handles:
-        handle.remove()
+def _release(hooks: list[Any], methods: list[tuple]) -> None:
+    for hook in hooks:
+        hook.remove()
+    restore_methods(methods)

@@ -287,6 +287,7 @@ class Pipeline(Options):
             raise
         with self._lock:
             self._outside_layers.require_none(microbatches[0])
+            self._workers.note_classes(inputs, targets)
         return microbatches
 
     def _after_training(self, outcomes: list[Outcome], advice: str = "") -> float | None:

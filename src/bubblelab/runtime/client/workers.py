@@ -15,11 +15,11 @@ from ..options import Layer, Options
 from ..processes.failures import first_of, raised
 from ..processes.torchrun import start_pool
 from ..shipping.containers import checksum
-from ..shipping.search import is_data_or_model
+from ..shipping.search import classes_in
 from ..training.placement import ranks_of_layers
 from ..training.rank import Layout, Outcome, Rank
 from .agreement import require_no_stray_writes, require_same_call
-from .changes import Originals
+from .changes import Originals, is_data_or_model
 from .snapshots import AnyPool, Snapshots
 
 T = TypeVar("T")
@@ -38,6 +38,7 @@ class Workers:
         self.last_rank = self.schedule.placement[self.schedule.virtual_stages - 1]
         self.pool: AnyPool | None = None
         self.snapshots = Snapshots()
+        self.batch_classes: list[type] = []  # the user's, whose methods a layer or the loss may call
         self.updates = 0
         self.is_closed = False
         self.has_failed = False  # an error has ended them
@@ -67,6 +68,10 @@ class Workers:
 
         return self.run(job, "The batch", calls=len(batches))
 
+    def note_classes(self, *values: object) -> None:
+        for value in values:
+            self.batch_classes += [each for each in classes_in(value) if each not in self.batch_classes]
+
     def trained_shapes(self) -> dict[str, torch.Size]:
         return {name: shape for rank in self.call(Rank.trained_shapes) for name, shape in rank.items()}
 
@@ -91,6 +96,7 @@ class Workers:
         self.snapshots.delete()
         if self.pool:
             self.originals.release()
+            self.recipes.release()
             self.pool.close()
 
     def close_together(self) -> None:
@@ -135,10 +141,11 @@ class Workers:
         unsent["loss_weight"] = options.loss_weight and True
         ranks_options = replace(options, **unsent)
         makers = {"optimizer": options.optimizer, "scheduler": options.scheduler}
-        # These may take a loader's length or a model's names, which is no reason to watch either.
         self.recipes = Originals([({}, makers)], "The optimizer or the scheduler", is_data_or_model)
         recipes = self.recipes.parcel(0, [])  # refused before any process starts
-        self.originals = originals = Originals([self._part(rank) for rank in range(stages)])
+        self.originals = originals = Originals(
+            [self._part(rank) for rank in range(stages)], also=self.batch_classes
+        )
         shared = originals.shared()
         programs = order_transfers(self.schedule, options.pace)
         self.pool = pool = start_pool(stages, options.replicas, options.device)

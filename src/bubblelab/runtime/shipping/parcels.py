@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .classes import replacing_classes
 from .containers import checksum, flatten, unflatten
 from .pickling import dumps
 from .places import Found, Key, Place, TensorPlace, Variable
@@ -22,10 +23,12 @@ class Parcel(NamedTuple):
 
 def make_parcel(value: object, found: Found, changes: list[Change], sent: Found) -> Parcel:
     """`found` is all that the worker's copy should now hold, and `sent` what it held until now."""
-    old = {place.key for place in sent.places}
+    old = {place.key for place in [*sent.places, *sent.codes]}
     # A module that the worker imports for itself has only the values that its file gives.
-    variables = [(p, p.get()) for p in found.places if isinstance(p, Variable) and p.key not in old]
-    contents = value, found._replace(definitions=()), [*variables, *changes]
+    variables = [
+        (p, p.get()) for p in [*found.places, *found.codes] if isinstance(p, Variable) and p.key not in old
+    ]
+    contents = value, Found(found.places, found.objects), [*variables, *changes]
     if not sent.objects:  # with nothing to look for, pickling is much quicker
         return Parcel(dumps(contents), [], os.getpid())
     structure, reused = flatten(contents, lambda each: id(each) in sent.objects)
@@ -42,7 +45,7 @@ class Copy:
 
     def receive(self, parcel: Parcel) -> Any:
         reused = [self.found.objects[number] for number in parcel.reused]
-        with self._as_imported():
+        with self._as_imported(), replacing_classes():
             value, self.found, changes = unflatten(parcel.structure, reused)
         # Under torchrun the caller is its own worker, and what was sent by name is no copy.
         at_home = parcel.sender == os.getpid()

@@ -11,6 +11,7 @@ import cloudpickle
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from .classes import sparing_the_original
 from .decorated import recipe
 from .users_code import home_of, is_users
 
@@ -27,7 +28,8 @@ class Pickler(cloudpickle.Pickler):
             return object.__new__, (type(obj),), obj.__dict__
         if isinstance(obj, FunctionType) and _has_anothers_name(obj):
             return self._dynamic_function_reduce(obj)
-        return recipe(obj) or super().reducer_override(obj)
+        reduced = recipe(obj) or super().reducer_override(obj)
+        return sparing_the_original(obj, reduced) if isinstance(obj, type) else reduced
 
 
 def _is_ours(obj: Any) -> bool:

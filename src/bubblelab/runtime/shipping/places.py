@@ -127,7 +127,9 @@ Place = Contents | Variable | TensorPlace
 class Found(NamedTuple):
     places: list[Place]
     objects: dict[int, Any]  # by id: the places' owners, and all code
+    # Only the caller keeps these.
     definitions: Sequence[Definitions] = ()
+    codes: Sequence[Variable] = ()  # of the user's functions, whose files may be edited, or reloaded in place
 
 
 def cells_of(function: FunctionType) -> dict[str, Any]:

@@ -7,23 +7,20 @@
 
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from inspect import isbuiltin
-from operator import length_hint
+from inspect import isbuiltin, unwrap
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
 
 from .containers import flatten
 from .places import CODE, CONTAINERS, Contents, Definitions, Found, Place, TensorPlace, Variable, cells_of
 from .users_code import function_in, home_of, is_patch, is_users, names_used
 
-MOST_ITEMS = 1000  # in a container of settings
-BY_COMPUTED_NAME = {"getattr", "vars", "__dict__", "attrgetter"}  # code that has these may read any attribute
+BY_COMPUTED_NAME = {"getattr", "vars", "__dict__", "attrgetter"}  # with these, any text may name one
 
 
 def find_places(value: object, left_out: Callable[[Any], bool] | None = None) -> Found:
@@ -32,17 +29,20 @@ def find_places(value: object, left_out: Callable[[Any], bool] | None = None) ->
     while search.waiting:
         search.follow(search.waiting.popleft())
         if not search.waiting:  # last, since a module can be passed to any of the code
-            search.follow_modules()
+            search.follow_named()
     owners = [*search.functions, *(variable.owner for variable in search.variables)]
     objects = search.objects | {id(owner): owner for owner in owners}
-    return Found([*search.variables, *_places_in(objects)], objects, list(search.definitions()))
+    own = [each for each in objects.values() if isinstance(each, FunctionType) and is_users(home_of(each))]
+    codes = [Variable((id(function), "__code__"), function, "__code__") for function in own]
+    return Found([*search.variables, *_places_in(objects)], objects, list(search.definitions()), codes)
 
 
-def is_data_or_model(value: object) -> bool:
-    """These are no settings, and watching them is slow."""
-    if isinstance(value, DataLoader | Dataset | nn.Module):
-        return True
-    return isinstance(value, Sized) and length_hint(value) > MOST_ITEMS
+def classes_in(batch: object) -> list[type]:
+    """Those that are the user's."""
+    if isinstance(batch, Tensor):
+        return []
+    _, found = flatten(batch, lambda each: isinstance(each, (*CODE, Tensor, np.ndarray)))
+    return [each for each in found if isinstance(each, type) and is_users(each.__module__)]
 
 
 class _Search:
@@ -54,7 +54,10 @@ class _Search:
         self.waiting: deque[Any] = deque()  # those of them that are still to be followed
         self.variables: list[Variable] = []
         self.names = {"__getattr__"}  # whatever may name an attribute in the user's code
-        self.unread: dict[ModuleType, dict[str, Any]] = {}  # the attributes of the user's modules
+        self.texts: set[str] = set()  # in the objects
+        self.library_names = {"forward", "__call__"}  # what a library's layers may call
+        self.unread: list[Variable] = []  # of the user's modules, until some code names them
+        self.patches: list[Variable] = []  # likewise
         self.functions: dict[Any, set[str]] = {}  # the names of each class's or module's
 
     def visit(self, value: object) -> None:
@@ -64,7 +67,9 @@ class _Search:
         def stops_at(each: Any) -> bool:
             if id(each) in self.objects or (self.left_out and self.left_out(each)):
                 return True
-            if isinstance(each, (*CONTAINERS, np.ndarray)) or type(each).__dictoffset__ or _slots(each):
+            if type(each) is str:
+                self.texts.add(each)
+            elif isinstance(each, (*CONTAINERS, np.ndarray)) or type(each).__dictoffset__ or _slots(each):
                 new[id(each)] = each
             return isinstance(each, (*CODE, Tensor, np.ndarray))
 
@@ -74,7 +79,8 @@ class _Search:
 
     def follow(self, owner: Any) -> None:
         if isinstance(owner, ModuleType) and is_users(owner.__name__):
-            self.unread[owner] = dict(vars(owner))
+            names = [name for name in vars(owner) if not name.startswith("__") or name == "__getattr__"]
+            self.unread += [Variable((id(vars(owner)), name), owner, name) for name in names]
             self.functions[owner] = set()
         elif isinstance(owner, type):
             self._follow_class(owner)
@@ -88,13 +94,20 @@ class _Search:
         for name in _slots(owner):
             self._add(Variable((id(owner), name), owner, name))
 
-    def follow_modules(self) -> None:
-        computes_names = self.names & BY_COMPUTED_NAME
-        for module, attributes in self.unread.items():
-            for name, value in list(attributes.items()):
-                if name in self.names or (computes_names and _is_setting(name, value)):
-                    del attributes[name]
-                    self._add(Variable((id(vars(module)), name), module, name))
+    def follow_named(self) -> None:
+        """A name that is computed, as in `getattr(settings, f"rate_{n}")`, is made of texts that are held."""
+        names = self.names | self.texts if self.names & BY_COMPUTED_NAME else self.names
+        pieces = self.names if self.names & BY_COMPUTED_NAME else ()
+        starts = tuple(each for each in pieces if each.endswith("_") and each.strip("_"))
+        ends = tuple(each for each in pieces if each.startswith("_") and each.strip("_"))
+        named = [
+            x for x in self.unread if x.name in names or x.name.startswith(starts) or x.name.endswith(ends)
+        ]
+        named += [x for x in self.patches if x.name in names or x.name in self.library_names]
+        self.unread = [each for each in self.unread if each not in named]
+        self.patches = [each for each in self.patches if each not in named]
+        for variable in named:
+            self._add(variable)
 
     def definitions(self) -> Iterator[Definitions]:
         """In what is the user's, a name that the code uses may yet be given a value."""
@@ -129,7 +142,9 @@ class _Search:
         }
         for name, function in functions.items():
             if function and is_patch(owner, name, function):
-                self._add(Variable((id(owner), name), owner, name))
+                self.patches.append(Variable((id(owner), name), owner, name))
+            elif function:
+                self.library_names.update(getattr(unwrap(function), "__code__", function.__code__).co_names)
 
     def _follow_function(self, function: FunctionType) -> None:
         is_own = is_users(home_of(function))
@@ -183,10 +198,6 @@ def _places_in(objects: dict[int, Any]) -> Iterator[Place]:
     for number, each in objects.items():
         if isinstance(each, Tensor | np.ndarray) and number not in registered:
             yield TensorPlace((number, ""), each)
-
-
-def _is_setting(name: str, value: object) -> bool:
-    return not (name.startswith("__") or isinstance(value, ModuleType) or is_data_or_model(value))
 
 
 def _is_machinery(member: object) -> bool:
