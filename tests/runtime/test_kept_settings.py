@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("float64")
 SCHEDULE = sized("1f1b")
 LAYERS = """
 import dataclasses, functools, importlib
-import torch.nn.functional as F
+import torch, torch.nn.functional as F
 from torch import nn
 from . import held
 
@@ -90,7 +90,7 @@ class Layer(nn.Linear):
             importlib.import_module("kept.by_text").factor, getattr(held, "computed_" + str(len(x[0]))),
             getattr(held, "added", 1.0), getattr(self.weight, "factor", 1.0), getattr(held, self.choice),
         ]
-        return self.library(self.activation(super().forward(x))) + sum(factors)
+        return torch.tanh(self.library(self.activation(super().forward(x)))) + sum(factors)
 
 class Other(Layer):
     def forward(self, x):
@@ -229,6 +229,13 @@ def test_the_code_that_runs_is_the_callers_and_not_what_its_file_now_says(kept, 
         first = assert_same_loss(pipeline, layers, x)
         kept.layers.Layer.method.__code__ = (lambda self: 0.5).__code__  # as IPython's autoreload does
         assert assert_same_loss(pipeline, layers, x) != first
+
+
+def test_a_patch_to_a_function_that_a_layer_calls_is_sent(kept, monkeypatch):
+    monkeypatch.setattr(torch, "tanh", lambda x: x / 2)
+    layers = [kept.layers.Layer(), kept.layers.Layer()]
+    with bl.Pipeline(layers, F.mse_loss, SCHEDULE) as pipeline:
+        assert_same_loss(pipeline, layers, torch.randn(8, 5))
 
 
 def test_a_helper_that_was_added_to_pytorch_and_is_never_called_is_not_sent(monkeypatch):

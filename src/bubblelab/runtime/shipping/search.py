@@ -82,6 +82,10 @@ class _Search:
             names = [name for name in vars(owner) if not name.startswith("__") or name == "__getattr__"]
             self.unread += [Variable((id(vars(owner)), name), owner, name) for name in names]
             self.functions[owner] = set()
+        elif isinstance(owner, ModuleType):
+            for name, member in vars(owner).items():
+                if type(member) is FunctionType and is_patch(owner, name, member):
+                    self.patches.append(Variable((id(owner), name), owner, name))
         elif isinstance(owner, type):
             self._follow_class(owner)
         elif isinstance(owner, FunctionType):
@@ -95,19 +99,20 @@ class _Search:
             self._add(Variable((id(owner), name), owner, name))
 
     def follow_named(self) -> None:
-        """A name that is computed, as in `getattr(settings, f"rate_{n}")`, is made of texts that are held."""
-        names = self.names | self.texts if self.names & BY_COMPUTED_NAME else self.names
-        pieces = self.names if self.names & BY_COMPUTED_NAME else ()
-        starts = tuple(each for each in pieces if each.endswith("_") and each.strip("_"))
-        ends = tuple(each for each in pieces if each.startswith("_") and each.strip("_"))
-        named = [
-            x for x in self.unread if x.name in names or x.name.startswith(starts) or x.name.endswith(ends)
-        ]
-        named += [x for x in self.patches if x.name in names or x.name in self.library_names]
-        self.unread = [each for each in self.unread if each not in named]
-        self.patches = [each for each in self.patches if each not in named]
-        for variable in named:
-            self._add(variable)
+        """A computed name, as in `getattr(settings, f"rate_{n}")`, is made of texts that are at hand."""
+        names, pieces = self.names, []
+        if names & BY_COMPUTED_NAME:
+            names, pieces = names | self.texts, [name for name in names if name.strip("_")]
+        starts = tuple(piece for piece in pieces if piece.endswith("_"))
+        ends = tuple(piece for piece in pieces if piece.startswith("_"))
+        for variable in list(self.unread):
+            if variable.name in names or variable.name.startswith(starts) or variable.name.endswith(ends):
+                self.unread.remove(variable)
+                self._add(variable)
+        for variable in list(self.patches):
+            if variable.name in names or variable.name in self.library_names:
+                self.patches.remove(variable)
+                self._add(variable)
 
     def definitions(self) -> Iterator[Definitions]:
         """In what is the user's, a name that the code uses may yet be given a value."""
@@ -136,13 +141,15 @@ class _Search:
 
     def _follow_functions_of(self, owner: Any) -> None:
         """A worker's own import has them as they were written, so only a patch is sent."""
-        functions = {name: function_in(each) for name, each in vars(owner).items()}
-        self.functions[owner] = {
-            name for name, each in vars(owner).items() if functions[name] or isbuiltin(each)
-        }
-        for name, function in functions.items():
+        self.functions[owner] = set()
+        for name, member in vars(owner).items():
+            function = function_in(member)
+            if function or isbuiltin(member):
+                self.functions[owner].add(name)
             if function and is_patch(owner, name, function):
                 self.patches.append(Variable((id(owner), name), owner, name))
+                if isinstance(owner, ModuleType):  # only a class is given helpers that nothing calls
+                    self.library_names.add(name)
             elif function:
                 self.library_names.update(getattr(unwrap(function), "__code__", function.__code__).co_names)
 
