@@ -238,6 +238,15 @@ def test_masking_the_weights_again_stops_until_the_trained_ones_are_loaded():
         assert_close(pipeline.state_dict(), plain.state_dict())
 
 
+def test_an_attribute_that_is_set_and_an_entry_that_is_renamed_are_noticed():
+    layer, table = Scaled(), {"a": 1.0}
+    originals = Originals([({0: layer}, table)])
+    for change in (lambda: setattr(layer, "scale", 2.0), lambda: table.update(b=table.pop("a"))):
+        originals.remember(on_gpus=False)
+        change()
+        assert originals.have_changed() and len(originals.changes()[0]) == 1
+
+
 def test_weights_in_one_memory_are_refused_unless_they_lie_apart():
     first, second = nn.Linear(4, 4), nn.Linear(4, 4)
     flat = torch.zeros(4, 8)

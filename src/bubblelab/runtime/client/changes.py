@@ -1,9 +1,8 @@
 """Notice what the caller has changed in its layers and functions since the ranks were sent them."""
 
-import gc
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterable, Sized
 from itertools import chain
 from operator import is_, length_hint
 from typing import Any, NamedTuple
@@ -80,7 +79,8 @@ class Originals:
         places = [place for own in self.sent for place in [*own.places, *own.codes]]
         self.contents = {place: place.get() for place in places if isinstance(place, Contents)}
         self.containers = [place.container for place in self.contents]
-        self.items = gc.get_referents(*self.containers)
+        self.views = [view for container in self.containers if len(container) for view in _views(container)]
+        self.items = list(chain(*self.views))
         self.lengths = list(map(len, self.containers))
         self.kinds = {place: type(place.owner) for place in self.contents if place.of_attributes}
         self.definitions = {each: each.get() for own in self.sent for each in own.definitions}
@@ -93,7 +93,7 @@ class Originals:
         """This is asked before every call, so it compares all containers at once."""
         return (
             list(map(len, self.containers)) != self.lengths
-            or not all(map(is_, gc.get_referents(*self.containers), self.items))
+            or not all(map(is_, chain(*self.views), self.items))
             or any(place.get() is not value for place, value in self.variables.items())
             or any(type(place.owner) is not kind for place, kind in self.kinds.items())
             or any(map(self._redefined, self.definitions))
@@ -168,6 +168,11 @@ def is_data_or_model(value: object) -> bool:
     if isinstance(value, DataLoader | Dataset | nn.Module):
         return True
     return isinstance(value, Sized) and length_hint(value) > MOST_ITEMS
+
+
+def _views(container: Any) -> tuple[Iterable, ...]:
+    """All that it holds, now and later."""
+    return (dict.keys(container), dict.values(container)) if isinstance(container, dict) else (container,)
 
 
 def _watched(tensor: Any, sampled: bool) -> tuple[Any, np.ndarray, Tensor | None]:
