@@ -6,6 +6,7 @@ import importlib
 import io
 import multiprocessing.context
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -42,8 +43,8 @@ def windows_fsync(descriptor):
     posix_fsync(descriptor)
 
 
-# Python's own subprocess has a way for Windows too, so it keeps what its way for POSIX needs.
-subprocess.os = SimpleNamespace(**vars(os))
+# Python's own subprocess and shutil have ways for Windows too, so they keep what their ways for POSIX need.
+shutil.os = subprocess.os = SimpleNamespace(**vars(os))
 subprocess.signal = SimpleNamespace(**vars(signal))
 
 sys.platform = "win32"

@@ -126,6 +126,8 @@ class _Search:
         if is_users(owner.__module__):
             self.visit((type(owner), *owner.__bases__))
             for name, value in list(vars(owner).items()):
+                if name.startswith("__annotate"):  # from Python 3.14; it holds the class's whole namespace
+                    continue
                 if isinstance(value, FunctionType):
                     self.visit(value)
                 elif function := function_in(value):
