@@ -7,7 +7,7 @@ from contextlib import suppress
 from ..analysis.collector import young_collections_only
 
 with young_collections_only():
-    import multiprocessing.popen_forkserver  # noqa: F401
+    import multiprocessing.popen_forkserver
 
     import torch._dynamo  # optimizers import it on first use
     import torch.fx.experimental.symbolic_shapes  # so does a backward that is given gradients
@@ -21,4 +21,5 @@ with suppress(AttributeError):
     torch._dynamo.trace_rules.clear_lru_cache()  # as joining a process group does
 sys.path_importer_cache.clear()  # as worker.py does
 gc.freeze()
-use_huge_pages()
+if multiprocessing.parent_process() is None:  # a spawned worker imports this too, and forks no others
+    use_huge_pages()

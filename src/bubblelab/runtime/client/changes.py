@@ -152,7 +152,7 @@ class Originals:
     def _redefined(self, definitions: Definitions) -> list[Change]:
         now, old, owner = definitions.get(), self.definitions[definitions], definitions.owner
         names = [] if now == old else [name for name in old | now if now.get(name) is not old.get(name)]
-        return [(Variable((id(owner), name), owner, name), now.get(name, GONE)) for name in names]
+        return [(Variable.attribute(owner, name), now.get(name, GONE)) for name in names]
 
     def _modules(self) -> list[list[nn.Module]]:
         """By rank, the layers that were not given as functions."""

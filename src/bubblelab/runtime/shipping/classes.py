@@ -11,11 +11,10 @@ from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from .users_code import function_in, is_users
+from .users_code import function_in, users_classes
 
-_homes: WeakKeyDictionary[type, int | None] = (
-    WeakKeyDictionary()
-)  # the process that defined it, if it is this
+# The id of the process that defined each class, or None for a class that came from another.
+_homes: WeakKeyDictionary[type, int | None] = WeakKeyDictionary()
 _replacing = ContextVar("replacing", default=False)
 
 
@@ -39,7 +38,7 @@ def replacing_classes() -> Iterator[None]:
 
 
 def methods_of(objects: Iterable[object]) -> list[tuple]:
-    classes = [each for each in objects if isinstance(each, type) and is_users(each.__module__)]
+    classes = users_classes(objects)
     return [
         (cls, name, member) for cls in classes for name, member in vars(cls).items() if function_in(member)
     ]

@@ -57,7 +57,13 @@ class Variable:
     key: Key
     owner: Any
     name: str
-    is_attribute: bool = True
+    is_attribute: bool = False
+
+    @classmethod
+    def attribute(cls, owner: Any, name: str) -> "Variable":
+        """A module's has the key of the global that it also is."""
+        namespace = vars(owner) if isinstance(owner, ModuleType) else owner
+        return cls((id(namespace), name), owner, name, is_attribute=True)
 
     def get(self) -> Any:
         if self.is_attribute and isinstance(self.owner, type):  # getattr would bind a method, or inherit

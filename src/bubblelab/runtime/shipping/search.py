@@ -18,7 +18,15 @@ from torch import Tensor, nn
 
 from .containers import flatten
 from .places import CODE, CONTAINERS, Contents, Definitions, Found, Place, TensorPlace, Variable, cells_of
-from .users_code import function_in, home_of, is_patch, is_users, names_used
+from .users_code import (
+    function_in,
+    home_of,
+    is_library_descriptor,
+    is_patch,
+    is_users,
+    names_used,
+    users_classes,
+)
 
 BY_COMPUTED_NAME = {"getattr", "vars", "__dict__", "attrgetter"}  # with these, any text may name one
 
@@ -33,7 +41,7 @@ def find_places(value: object, left_out: Callable[[Any], bool] | None = None) ->
     owners = [*search.functions, *(variable.owner for variable in search.variables)]
     objects = search.objects | {id(owner): owner for owner in owners}
     own = [each for each in objects.values() if isinstance(each, FunctionType) and is_users(home_of(each))]
-    codes = [Variable((id(function), "__code__"), function, "__code__") for function in own]
+    codes = [Variable.attribute(function, "__code__") for function in own]
     return Found([*search.variables, *_places_in(objects)], objects, list(search.definitions()), codes)
 
 
@@ -42,7 +50,7 @@ def classes_in(batch: object) -> list[type]:
     if isinstance(batch, Tensor):
         return []
     _, found = flatten(batch, lambda each: isinstance(each, (*CODE, Tensor, np.ndarray)))
-    return [each for each in found if isinstance(each, type) and is_users(each.__module__)]
+    return users_classes(found)
 
 
 class _Search:
@@ -80,12 +88,12 @@ class _Search:
     def follow(self, owner: Any) -> None:
         if isinstance(owner, ModuleType) and is_users(owner.__name__):
             names = [name for name in vars(owner) if not name.startswith("__") or name == "__getattr__"]
-            self.unread += [Variable((id(vars(owner)), name), owner, name) for name in names]
+            self.unread += [Variable.attribute(owner, name) for name in names]
             self.functions[owner] = set()
         elif isinstance(owner, ModuleType):
             for name, member in vars(owner).items():
                 if type(member) is FunctionType and is_patch(owner, name, member):
-                    self.patches.append(Variable((id(owner), name), owner, name))
+                    self.patches.append(Variable.attribute(owner, name))
         elif isinstance(owner, type):
             self._follow_class(owner)
         elif isinstance(owner, FunctionType):
@@ -96,7 +104,7 @@ class _Search:
         elif function := function_in(owner):
             self._follow_wrapped(function)
         for name in _slots(owner):
-            self._add(Variable((id(owner), name), owner, name))
+            self._add(Variable.attribute(owner, name))
 
     def follow_named(self) -> None:
         """A computed name, as in `getattr(settings, f"rate_{n}")`, is made of texts that are at hand."""
@@ -132,8 +140,8 @@ class _Search:
                     self.visit(value)
                 elif function := function_in(value):
                     self._follow_wrapped(function)
-                elif not name.startswith("__") and not _is_machinery(value):
-                    self._add(Variable((id(owner), name), owner, name))
+                elif not name.startswith("__") and _is_setting(value):
+                    self._add(Variable.attribute(owner, name))
             self._follow_functions_of(owner)
         elif issubclass(owner, nn.Module):
             self.visit(tuple(base for base in owner.__bases__ if issubclass(base, nn.Module)))
@@ -149,7 +157,7 @@ class _Search:
             if function or isbuiltin(member):
                 self.functions[owner].add(name)
             if function and is_patch(owner, name, function):
-                self.patches.append(Variable((id(owner), name), owner, name))
+                self.patches.append(Variable.attribute(owner, name))
                 if isinstance(owner, ModuleType):  # only a class is given helpers that nothing calls
                     self.library_names.add(name)
             elif function:
@@ -160,13 +168,13 @@ class _Search:
         # A library's decorator may wrap a user's function.
         if is_own or "<locals>" in function.__code__.co_qualname:
             for name, cell in cells_of(function).items():
-                self._add(Variable((id(cell), name), function, name, is_attribute=False))
+                self._add(Variable((id(cell), name), function, name))
         if is_own:
             defaults = [name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
             for name in [*defaults, *vars(function)]:
-                self._add(Variable((id(function), name), function, name))
+                self._add(Variable.attribute(function, name))
             for name in self._read(function):
-                self._add(Variable((id(function.__globals__), name), function, name, is_attribute=False))
+                self._add(Variable((id(function.__globals__), name), function, name))
 
     def _follow_wrapped(self, function: FunctionType) -> None:
         """That of a property or a cache. A worker imports it with its module, whose variables it reads."""
@@ -175,7 +183,7 @@ class _Search:
             self.visit(function)
         elif is_users(module.__name__):
             for name in self._read(function):
-                self._add(Variable((id(vars(module)), name), module, name))
+                self._add(Variable.attribute(module, name))
 
     def _read(self, function: FunctionType) -> list[str]:
         """Note the attributes and the modules that it uses. Returns its globals."""
@@ -209,10 +217,9 @@ def _places_in(objects: dict[int, Any]) -> Iterator[Place]:
             yield TensorPlace((number, ""), each)
 
 
-def _is_machinery(member: object) -> bool:
-    """A library's descriptor in a class, such as a slot or a named tuple's field."""
-    kind = type(member)
-    return hasattr(kind, "__get__") and kind is not staticmethod and not is_users(kind.__module__)
+def _is_setting(member: object) -> bool:
+    """Of a class's members that hold no Python function. A static method then holds a built-in one."""
+    return type(member) is staticmethod or not is_library_descriptor(member)
 
 
 def _slots(value: object) -> list[str]:

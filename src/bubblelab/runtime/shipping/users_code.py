@@ -2,6 +2,7 @@
 
 import dis
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from importlib.util import resolve_name
@@ -31,6 +32,15 @@ def is_users(module: str | None) -> bool:
     return not (package in sys.stdlib_module_names or "-packages" in file or file.startswith(f"{PACKAGE}/"))
 
 
+def users_classes(objects: Iterable[object]) -> list[type]:
+    return [each for each in objects if isinstance(each, type) and is_users(each.__module__)]
+
+
+def is_library_descriptor(member: object) -> bool:
+    """Such as a property, a slot or a named tuple's field."""
+    return hasattr(type(member), "__get__") and not is_users(type(member).__module__)
+
+
 def home_of(function: FunctionType) -> Any:
     """The name of the module that it was written in. Under functools.wraps, `__module__` names another."""
     return function.__globals__.get("__name__")
@@ -40,8 +50,9 @@ def function_in(member: object) -> FunctionType | None:
     """The function itself, or the one inside a property, a static or class method, or a cache."""
     if isinstance(member, FunctionType):
         return member
-    wraps = hasattr(type(member), "__get__") and not is_users(type(member).__module__)
-    inner = [getattr(member, name, None) for name in ("__func__", "fget", "func", "__wrapped__") if wraps]
+    if not is_library_descriptor(member):
+        return None
+    inner = [getattr(member, name, None) for name in ("__func__", "fget", "func", "__wrapped__")]
     return next((each for each in inner if isinstance(each, FunctionType)), None)
 
 
@@ -65,13 +76,11 @@ def names_used(function: FunctionType) -> NamesUsed:
     attributes = texts.union(*(code.co_names for code in codes))
     modules = texts.copy() if attributes & IMPORTS_BY_TEXT else set()
     steps = [step for code in codes for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for dots, step in zip(
-        steps, steps[2:]
-    ):  # an import's number of leading dots is loaded two steps before it
+    package = function.__globals__.get("__package__")
+    # An import's number of leading dots is loaded two steps before it.
+    for dots, step in zip(steps, steps[2:]):
         if step.opname == "IMPORT_NAME":
             with suppress(ImportError):  # it will fail when it runs, too
-                modules.add(
-                    resolve_name("." * dots.argval + step.argval, function.__globals__.get("__package__"))
-                )
+                modules.add(resolve_name("." * dots.argval + step.argval, package))
     modules |= {name.partition(".")[0] for name in modules}  # `import a.b` gives `a`
     return NamesUsed({step.argval for step in steps if step.opname.endswith("_GLOBAL")}, modules, attributes)
