@@ -2,10 +2,14 @@
 
 import functools
 import importlib
+import itertools
+import os
 import pickle
 import subprocess
 import sys
 import threading
+import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -164,6 +168,33 @@ def test_changes_from_before_the_workers_start_take_effect_and_can_be_undone(kep
         assert_same_loss(pipeline, layers, x)
 
 
+def test_the_environment_a_read_only_view_a_format_string_and_a_late_import_are_followed(kept, monkeypatch):
+    behind, held = {"factor": 1.0}, kept.held
+    view = types.MappingProxyType(behind)
+
+    class Reading(nn.Linear):
+        def forward(self, x):
+            from kept.late import factor
+
+            texts = os.environ.get("FACTOR", "1"), "{0.STEP}".format(held)  # noqa: UP030, UP032
+            return super().forward(x) + factor + view["factor"] + sum(map(float, texts))
+
+    (kept.__path__[0] / Path("late.py")).write_text("factor = 1.0")
+    layers, x = [Reading(5, 5), Reading(5, 5)], torch.randn(8, 5)
+    with bl.Pipeline(layers, F.mse_loss, SCHEDULE) as pipeline:
+        losses = [pipeline.backward(x, x).loss]
+        for change in [
+            lambda: monkeypatch.setattr("kept.late.factor", 2.0),
+            lambda: monkeypatch.setenv("FACTOR", "3"),
+            lambda: behind.update(factor=2.0),
+            lambda: vars(held).update(STEP=2.0),
+            lambda: monkeypatch.delenv("FACTOR"),
+        ]:
+            change()
+            losses.append(assert_same_loss(pipeline, layers, x))
+    assert all(before != after for before, after in itertools.pairwise(losses))
+
+
 def test_what_no_layer_reads_is_no_change(kept):
     layer = kept.layers.Layer()
     kept.layers.Config()
@@ -220,6 +251,16 @@ assert Output(1).scaled() == 7 and len(set(losses)) == 4
 def test_the_methods_of_batches_and_outputs_see_the_callers_variables(kept, tmp_path, launcher):
     (tmp_path / "script.py").write_text(SCRIPT)
     subprocess.run([sys.executable, *launcher, tmp_path / "script.py"], check=True, timeout=200)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["alone", "torchrun", "launch"])
+def test_a_script_means_the_same_however_its_processes_are_started(way, monkeypatch):
+    if way == "launch":
+        monkeypatch.setenv("INSIDE_LAUNCH", "1")
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"] * (way == "torchrun")
+    script = Path(__file__).with_name("shared_code_script.py")
+    subprocess.run([sys.executable, *launcher, script], check=True, timeout=200)
 
 
 def test_the_code_that_runs_is_the_callers_and_not_what_its_file_now_says(kept, tmp_path):

@@ -70,6 +70,13 @@ def form_of(inputs: Data, targets: Data, samples: int, in_family: bool) -> Form:
     return Form(tuple(part.dim for part in parts), size, family)
 
 
+def checksum_of(microbatches: Sequence[Microbatch]) -> int:
+    """The same in every process that was given the same batch. A script's class is pickled anew by each."""
+    sides = {id(side): side for each in microbatches for side in (each.inputs, each.targets) if side}
+    values = [unflatten(side.structure, [part.value for part in side.parts]) for side in sides.values()]
+    return checksum([values, [(each.samples, each.form.dims) for each in microbatches]])
+
+
 def together(
     microbatches: Sequence[Microbatch], change: Callable[[Tensor], Tensor] = Tensor.detach
 ) -> Microbatch:

@@ -2,13 +2,13 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..shipping.containers import flatten, unflatten
-from ..shipping.places import CODE, Variable
+from ..shipping.places import CODE, OtherValues, Variable
 from ..shipping.search import find_places
 
 SMALL = 2**18  # numbers. Some layers change a parameter in their forward, so a small one is copied too.
@@ -29,9 +29,8 @@ class Copier(Generic[T]):
         """It has buffers, counters and gradients of its own. Its numbers are `at_least` that wide."""
         found = [_copied(each, at_least) if isinstance(each, Tensor) else each for each in self.found]
         value, values = unflatten(self.structure, found)
-        return ScratchCopy(
-            value, [each for each in found if isinstance(each, Tensor)], self.variables, values
-        )
+        tensors = [each for each in found if isinstance(each, Tensor)]
+        return ScratchCopy(value, tensors, OtherValues(zip(self.variables, values)))
 
 
 @dataclass
@@ -40,21 +39,14 @@ class ScratchCopy(Generic[T]):
 
     value: T
     tensors: list[Tensor]
-    variables: list[Variable]
-    values: list[Any]  # of those variables
+    variables: OtherValues
 
     def __enter__(self) -> T:
-        self._swap()
+        self.variables.swap()
         return self.value
 
     def __exit__(self, *error: object) -> None:
-        self._swap()
-
-    def _swap(self) -> None:
-        others = [variable.get() for variable in self.variables]
-        for variable, value in zip(self.variables, self.values):
-            variable.set(value)
-        self.values = others
+        self.variables.swap()
 
 
 def widened(tensor: Tensor, at_least: torch.dtype | None) -> Tensor:

@@ -1,5 +1,6 @@
 """Notice what the caller has changed in its layers and functions since the ranks were sent them."""
 
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sized
@@ -13,12 +14,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh3_64_intdigest
 
-from ..shipping.classes import methods_of, restore_methods
-from ..shipping.parcels import Change, Parcel, make_parcel
+from ..processes.torchrun import world_size
+from ..shipping.in_process import lend_code
+from ..shipping.parcels import Change, Parcel, make_parcel, parcel_of_resets
 from ..shipping.pickling import pickling_errors
-from ..shipping.places import GONE, Contents, Definitions, Found, Key, Place, TensorPlace, Variable
+from ..shipping.places import GONE, Contents, Definitions, Found, Key, Objects, Place, TensorPlace, Variable
 from ..shipping.search import find_places
 from .data_writes import counter_of
+from .resets import Resets
 
 MOST_ITEMS = 1000  # in a container of settings
 SAMPLED = 2**12  # numbers of each tensor, at least. Reading them all would take longer than a step on GPUs.
@@ -52,21 +55,29 @@ class Originals:
         self.what = what
         self.left_out = left_out
         self.also = also
+        self.lent: Objects = {}
         with pickling_errors(what):
-            self.found = [find_places((part, also), left_out) for part in parts]
+            self.found = [self._search(part) for part in parts]
         self.sent = [Found([], {})] * len(parts)
         self.parameters = self._parameters()
         objects = [each for own in self.found for each in own.objects.values()]
         modules = [each for each in objects if isinstance(each, nn.Module)]
         hooks = [module.register_load_state_dict_post_hook(_note_load) for module in modules]
-        self.release = weakref.finalize(self, _release, hooks, methods_of(objects))
+        self.resets = Resets()
+        self.release = weakref.finalize(self, _release, hooks, self.resets)
 
     def parcel(self, rank: int, changes: list[Change]) -> Parcel:
         """It holds only what that rank has not been sent."""
         with pickling_errors(self.what):
-            if changes:
-                self.found[rank] = find_places((self.parts[rank], self.also), self.left_out)
-            return make_parcel(self.parts[rank], self.found[rank], changes, self.sent[rank])
+            if changes or self.has_imported(rank):
+                self.found[rank] = self._search(self.parts[rank])
+            return make_parcel(self.parts[rank], self.found[rank], changes, self.sent[rank], self.lent)
+
+    def take_resets(self) -> list[Parcel]:
+        """By rank. Send them after any changes, whose objects they may use."""
+        parcels = [parcel_of_resets(self.resets.pending(), own) for own in self.sent]
+        self.resets.seen.clear()
+        return parcels
 
     def shared(self) -> frozenset[Key]:
         """The places of which the ranks have more than one copy."""
@@ -88,6 +99,7 @@ class Originals:
         self.tensors = {p: _watched(p.get(), on_gpus) for p in places if isinstance(p, TensorPlace)}
         self.fingerprints = {place: _fingerprint(*each) for place, each in self.tensors.items()}
         _loaded.difference_update([place.owner for place in self.tensors if place.name])
+        self.resets.watch([each for own in self.sent for each in own.objects.values()])
 
     def have_changed(self) -> bool:
         """This is asked before every call, so it compares all containers at once."""
@@ -97,8 +109,13 @@ class Originals:
             or any(place.get() is not value for place, value in self.variables.items())
             or any(type(place.owner) is not kind for place, kind in self.kinds.items())
             or any(map(self._redefined, self.definitions))
+            or any(map(self.has_imported, range(len(self.parts))))
             or [_fingerprint(*each) for each in self.tensors.values()] != list(self.fingerprints.values())
         )
+
+    def has_imported(self, rank: int) -> bool:
+        """Is there now a module to follow, which until now only that rank had imported?"""
+        return not sys.modules.keys().isdisjoint(self.sent[rank].awaited)
 
     def writes(self) -> list[list[int]]:
         """By rank, how often each of its parameters has been written since it was made."""
@@ -130,6 +147,12 @@ class Originals:
             if _is_written(self.fingerprints[place], _fingerprint(*self.tensors[place]))
             or place.get() is not self.tensors[place][0]
         )
+
+    def _search(self, part: object) -> Found:
+        found = find_places((part, self.also), self.left_out)
+        if world_size():
+            self.lent |= lend_code(found)
+        return found
 
     def _change(self, place: Place) -> Change | None:
         if isinstance(place, Variable):
@@ -212,7 +235,7 @@ def _note_load(module: nn.Module, incompatible_keys: object) -> None:
     _loaded.add(module)
 
 
-def _release(hooks: list[Any], methods: list[tuple]) -> None:
+def _release(hooks: list[Any], resets: Resets) -> None:
+    resets.close()
     for hook in hooks:
         hook.remove()
-    restore_methods(methods)

@@ -11,15 +11,23 @@ from .workers import Workers
 def send_changes(workers: Workers, call: str) -> bool:
     """Has a layer or the loss changed? Under torchrun, all processes raise or none does."""
     pool = workers.started()
-    own = workers.originals.have_changed(), workers.recipes.have_changed()
-    layers_changed, recipes_changed = map(any, zip(*require_same_call(pool, call, own)))
+    has_resets = workers.originals.resets.pending() or workers.recipes.resets.pending()
+    own = workers.originals.have_changed(), workers.recipes.have_changed(), bool(has_resets)
+    layers_changed, recipes_changed, any_resets = map(any, zip(*require_same_call(pool, call, own)))
     if recipes_changed:
         (changes,) = same_changes(pool, workers.recipes)
         workers.call(Rank.take_recipes, parcel=workers.recipes.parcel(0, changes))
         workers.recipes.remember(on_gpus=bool(pool.hardware.gpus))
     if layers_changed:
         _send_layers(workers)
+    if any_resets:
+        _send_resets(workers)
     return layers_changed
+
+
+def _send_resets(workers: Workers) -> None:
+    layers, (recipes,) = workers.originals.take_resets(), workers.recipes.take_resets()
+    workers.run(lambda rank: partial(Rank.take_resets, layers=layers[rank], recipes=recipes))
 
 
 def _send_layers(workers: Workers) -> None:
@@ -39,7 +47,8 @@ def _send_layers(workers: Workers) -> None:
             "first call model.load_state_dict(pipeline.state_dict()). To use your model beside the "
             "pipeline, give the pipeline a copy.deepcopy of it."
         )
-    parcels = {rank: originals.parcel(rank, own) for rank, own in enumerate(changes) if own}
+    ranks = [rank for rank, own in enumerate(changes) if own or originals.has_imported(rank)]
+    parcels = {rank: originals.parcel(rank, changes[rank]) for rank in ranks}
     shared = originals.shared()
     workers.run(lambda rank: partial(Rank.take_changes, parcel=parcels.get(rank), shared=shared))
     originals.remember(on_gpus=bool(pool.hardware.gpus))

@@ -7,14 +7,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..batches.microbatches import Microbatch
+from ..batches.microbatches import Microbatch, checksum_of
 from ..check.mismatch import MismatchError
 from ..comm.transfer_order import order_transfers
 from ..host.settings import current_autocast
 from ..options import Layer, Options
 from ..processes.failures import first_of, raised
 from ..processes.torchrun import start_pool
-from ..shipping.containers import checksum
 from ..shipping.search import classes_in
 from ..training.placement import ranks_of_layers
 from ..training.rank import Layout, Outcome, Rank
@@ -54,7 +53,7 @@ class Workers:
         autocast = self.options.autocast or current_autocast()
         pool = self.started()
         has_other_callers = len(pool.local_ranks) < pool.ranks
-        if has_other_callers and len(set(pool.gather(checksum(batches)))) > 1:
+        if has_other_callers and len(set(pool.gather(tuple(map(checksum_of, batches))))) > 1:
             raise ValueError(
                 "The processes were given different batches. Give each the same whole batch, of which it "
                 "takes its share: use no DistributedSampler, and shuffle with a generator of a fixed seed."

@@ -68,12 +68,13 @@ class Pool(Generic[Resident]):
         self.forked = forks() if forked is None else forked
         self.workers: list[Worker] = []
         self.settings: Settings = {}  # as the workers were last told them
+        self.environment = dict(os.environ)  # likewise
         folder = new_folder()
         self.relays = [Relay(folder, rank, stream) for stream in STREAMS for rank in range(self.ranks)]
         self._end = weakref.finalize(self, _end, self.workers, self.relays, folder)
         with self._ending_on_error():
             setup = Setup(
-                self.ranks, hardware, folder, dict(os.environ), current_seed(), os.getcwd(), list(sys.path)
+                self.ranks, hardware, folder, self.environment, current_seed(), os.getcwd(), list(sys.path)
             )
             forked_workers = (start("forkserver", serve) for _ in range(self.ranks))
             for rank, worker in enumerate(forked_workers if self.forked else spares.take(self.ranks)):
@@ -132,11 +133,12 @@ class Pool(Generic[Resident]):
             raise RuntimeError(
                 "These workers have been stopped, by an error or by leaving their `with` block."
             )
-        settings = current_settings()
+        settings, environment = current_settings(), dict(os.environ)
+        changed = {name: environment.get(name) for name, _ in environment.items() ^ self.environment.items()}
         with self._ending_on_error(on_error):
             for worker, function in zip(self.workers, functions):
-                worker.tell(Job(function, builds, None if settings == self.settings else settings))
-            self.settings = settings
+                worker.tell(Job(function, builds, None if settings == self.settings else settings, changed))
+            self.settings, self.environment = settings, environment
             answers = self._collect(math.inf if timeout is None else timeout)
             for relay in self.relays:
                 relay.finish()

@@ -14,7 +14,9 @@ from ..comm.channel import all_gather
 from ..comm.grid import groups_made
 from ..host.devices import asked_for, device, take_device
 from ..host.random_state import kept_random_state
+from ..shipping.in_process import as_the_worker
 from ..shipping.pickling import pickled
+from ..shipping.places import OtherValues
 from .failures import Failure
 from .joining import join
 from .pool import Answer, OnError, Pool, Resident
@@ -71,11 +73,18 @@ class TorchrunPool(Generic[Resident]):
         self.ranks = ranks
         self.local_ranks = [dist.get_rank()]
         self.resident: Resident | None = None
+        self.values = OtherValues()  # the worker's, of the variables in the user's code
 
     def build(self, builders: Iterable[Callable[[], Resident]], timeout: float | None, what: str) -> None:
-        (builder,) = builders
+        refusal = ""
+        try:
+            (builder,) = (pickled(each, what) for each in builders)
+        except ValueError as error:  # the others would wait for this process
+            refusal = str(error)
+        if refusal := max(self.gather(refusal)):
+            raise ValueError(refusal)
         with self._as_a_worker():
-            self.resident = pickle.loads(pickled(builder, what))()
+            self.resident = pickle.loads(builder)()
 
     def run(
         self,
@@ -109,10 +118,16 @@ class TorchrunPool(Generic[Resident]):
 
     def close(self) -> None:
         self.resident = None
+        self.values = OtherValues()
 
     @contextmanager
     def _as_a_worker(self) -> Iterator[None]:
         """One of its own would touch neither the caller's generators, nor its autocast or inference mode."""
         take_device(self.hardware, self.local_rank)  # another pipeline may have taken another since
-        with kept_random_state(), torch.autocast(device().type, enabled=False), torch.inference_mode(False):
+        with (
+            kept_random_state(),
+            torch.autocast(device().type, enabled=False),
+            torch.inference_mode(False),
+            as_the_worker(self.values),
+        ):
             yield

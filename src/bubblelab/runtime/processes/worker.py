@@ -44,6 +44,7 @@ class Job(NamedTuple):
     function: bytes
     builds: bool  # it makes the worker's resident object; any other job is called with that object
     settings: Settings | None  # the caller's, if they have changed
+    environment: dict[str, str | None]  # the caller's variables that have changed; None if one has gone
 
 
 def serve(pipe: Connection, side_pipe: Connection) -> None:
@@ -84,6 +85,8 @@ class _Server:
                     self.watchdog.follow_gpu(device())
             builds = inbox[0].builds
             apply_settings(inbox[0].settings or {})
+            for name, value in inbox[0].environment.items():
+                os.environ.pop(name, None) if value is None else os.environ.update({name: value})
             function = pickle.loads(inbox.pop().function)
             if builds:
                 self.resident = function()

@@ -5,17 +5,17 @@ those have a copy of their globals. So after a `predict`, the caller's class wou
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from .users_code import function_in, users_classes
+import cloudpickle
 
 # The id of the process that defined each class, or None for a class that came from another.
 _homes: WeakKeyDictionary[type, int | None] = WeakKeyDictionary()
-_replacing = ContextVar("replacing", default=False)
+_names: WeakKeyDictionary[type, str] = WeakKeyDictionary()  # which all of torchrun's processes agree on
+_namesakes: Counter[str] = Counter()
 
 
 def sparing_the_original(cls: type, reduced: Any) -> Any:
@@ -24,36 +24,29 @@ def sparing_the_original(cls: type, reduced: Any) -> Any:
         return reduced
     _homes.setdefault(cls, os.getpid())
     make, arguments, state, *_, fill = reduced
+    if cls in _names:
+        arguments = *arguments[:-2], _names[cls], arguments[-1]
     return make, arguments, (os.getpid(), fill, state), None, None, _fill_in
 
 
-@contextmanager
-def replacing_classes() -> Iterator[None]:
-    """For a rank's layers. Even under torchrun, their methods must share the globals of the loss's copy."""
-    token = _replacing.set(True)
-    try:
-        yield
-    finally:
-        _replacing.reset(token)
+def name_alike(classes: Iterable[type]) -> None:
+    """Under torchrun each process defines the script's classes for itself, and they must pass for the same.
 
-
-def methods_of(objects: Iterable[object]) -> list[tuple]:
-    classes = users_classes(objects)
-    return [
-        (cls, name, member) for cls in classes for name, member in vars(cls).items() if function_in(member)
-    ]
-
-
-def restore_methods(methods: list[tuple]) -> None:
-    """Where copies have taken their places. A method that the user has replaced since then stays."""
-    for cls, name, member in methods:
-        now, before = function_in(vars(cls).get(name)), function_in(member)
-        if now and before and now.__code__ == before.__code__ and now.__globals__ is not before.__globals__:
-            setattr(cls, name, member)
+    cloudpickle would give each a random name. Every process calls this with its own, in the same order.
+    """
+    for cls in classes:
+        if cls not in _names and _homes.get(cls, os.getpid()):
+            name = f"{cls.__module__}.{cls.__qualname__}"
+            _namesakes[name] += 1
+            _names[cls] = f"{name} {_namesakes[name]}"
+        # One that came from a notebook, through `launch`, keeps the name that it came with.
+        _names.setdefault(cls, cloudpickle.cloudpickle._get_or_create_tracker_id(cls))
+        cloudpickle.cloudpickle._lookup_class_or_track(_names[cls], cls)
+        _homes[cls] = os.getpid()
 
 
 def _fill_in(cls: type, sent: tuple[int, Callable, Any]) -> None:
     sender, fill, state = sent
-    if cls not in _homes or os.getpid() not in (sender, _homes[cls]) or _replacing.get():
+    if cls not in _homes or os.getpid() not in (sender, _homes[cls]):
         _homes.setdefault(cls, None)
         fill(cls, state)

@@ -8,6 +8,7 @@
 import io
 import pickle
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -44,10 +45,11 @@ def map_tensors(fn: Callable[[Tensor], Tensor], value: object) -> Any:
 
 
 def checksum(value: object) -> int:
-    """The same for equal values that were built in the same way."""
-    structure, tensors = flatten(value)
+    """The same for equal values that were built in the same way, in any process. Code counts by its name."""
+    structure, found = flatten(value, lambda each: isinstance(each, Tensor | type | FunctionType))
     total = xxh3_64(structure)
-    for tensor in tensors:
+    total.update(str([each.__qualname__ for each in found if not is_tensor(each)]).encode())
+    for tensor in filter(is_tensor, found):
         dense = tensor.detach().to_dense().resolve_conj().cpu().contiguous()
         total.update(as_bytes(dense).numpy().data)
     return total.intdigest()

@@ -4,13 +4,16 @@ Left alone, these would be sent by a name that no worker knows, or refused for a
 """
 
 import functools
+import gc
 import sys
 import typing
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MappingProxyType
 from typing import Any
 
 import numpy as np
+
+from .users_code import is_users
 
 CACHED = type(functools.cache(len))
 DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
@@ -23,8 +26,10 @@ def recipe(obj: Any) -> tuple | None:
         return _cached, (obj.__wrapped__, settings["maxsize"], settings["typed"]), vars(obj)
     if isinstance(obj, functools.cached_property):
         return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
-    if _is_dispatcher(obj) and not _importable(obj):
+    if is_dispatcher(obj) and (is_users(obj.__module__) or not _importable(obj)):
         return functools.singledispatch, (obj.__wrapped__,), dict(obj.registry), None, None, _register
+    if isinstance(obj, MappingProxyType):  # cloudpickle would copy the dict behind it, which may change
+        return _read_only, tuple(gc.get_referents(obj))
     if isinstance(obj, np.vectorize):
         return object.__new__, (type(obj),), vars(obj) | {"_ufunc": {}}
     if isinstance(obj, typing.NewType) and not _importable(obj):
@@ -34,7 +39,7 @@ def recipe(obj: Any) -> tuple | None:
     return None
 
 
-def _is_dispatcher(obj: object) -> bool:
+def is_dispatcher(obj: object) -> bool:
     return isinstance(obj, FunctionType) and obj.__code__ is DISPATCHER
 
 
@@ -48,6 +53,10 @@ def _importable(obj: Any) -> bool:
 
 def _cached(function: Callable, maxsize: int | None, typed: bool) -> Callable:
     return functools.lru_cache(maxsize, typed)(function)
+
+
+def _read_only(mapping: Any) -> MappingProxyType:
+    return MappingProxyType(mapping)
 
 
 def _register(dispatcher: Any, registry: dict[type, Callable]) -> None:

@@ -1,38 +1,51 @@
 """A value on its way to a worker, and the later changes that keep the worker's copy in step with it."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .classes import replacing_classes
 from .containers import checksum, flatten, unflatten
+from .in_process import lent, workers_values
 from .pickling import dumps
-from .places import Found, Key, Place, TensorPlace, Variable
+from .places import GONE, Found, Key, Objects, OtherValues, Place, TensorPlace, Variable
 
 Change = tuple[Place, Any]  # a place, and what its `set` is to be given
 
 
 class Parcel(NamedTuple):
     structure: bytes
-    reused: list[int]  # the objects that an earlier parcel brought, by their ids in the caller
-    sender: int
+    reused: list[int]  # the objects that the worker has already, by their ids in the caller
 
 
-def make_parcel(value: object, found: Found, changes: list[Change], sent: Found) -> Parcel:
-    """`found` is all that the worker's copy should now hold, and `sent` what it held until now."""
+def make_parcel(value: object, found: Found, changes: list[Change], sent: Found, code: Objects) -> Parcel:
+    """`found` is all that the worker's copy should now hold, and `sent` what it held until now.
+
+    `code` is what the caller has lent to a worker in its own process.
+    """
     old = {place.key for place in [*sent.places, *sent.codes]}
     # A module that the worker imports for itself has only the values that its file gives.
     variables = [
         (p, p.get()) for p in [*found.places, *found.codes] if isinstance(p, Variable) and p.key not in old
     ]
-    contents = value, Found(found.places, found.objects), [*variables, *changes]
-    if not sent.objects:  # with nothing to look for, pickling is much quicker
-        return Parcel(dumps(contents), [], os.getpid())
-    structure, reused = flatten(contents, lambda each: id(each) in sent.objects)
-    return Parcel(structure, [id(each) for each in reused], os.getpid())
+    return _packed((value, Found(found.places, found.objects), [*variables, *changes]), sent.objects | code)
+
+
+def parcel_of_resets(resets: set[Key], sent: Found) -> Parcel:
+    """Weights and submodules are left out: `weight *= 2` assigns one too, and resets nothing."""
+    owners = [(number, name, sent.objects[number]) for number, name in resets if number in sent.objects]
+    own = [
+        (number, name, vars(owner).get(name) if name else None)
+        for number, name, owner in owners
+        if not name or name in vars(owner) or getattr(owner, name, GONE) is None
+    ]
+    return _packed(own, sent.objects)
+
+
+def _packed(contents: object, held: Objects) -> Parcel:
+    if not held:  # with nothing to look for, pickling is much quicker
+        return Parcel(dumps(contents), [])
+    structure, reused = flatten(contents, lambda each: id(each) in held)
+    return Parcel(structure, [id(each) for each in reused])
 
 
 class Copy:
@@ -41,23 +54,32 @@ class Copy:
     def __init__(self) -> None:
         self.found = Found([], {})
         self.checksums: dict[Key, int] = {}  # of each module's tensors, as they were when they last came
-        self.replaced: dict[Key, tuple[Variable, Any]] = {}  # the code that this process had imported
+        self.imported = OtherValues()  # the code that this process had, before the caller's patches came
+        self.originals: set[int] = set()  # the ids of what it shares with a caller in the same process
 
     def receive(self, parcel: Parcel) -> Any:
-        reused = [self.found.objects[number] for number in parcel.reused]
-        with self._as_imported(), replacing_classes():
-            value, self.found, changes = unflatten(parcel.structure, reused)
-        # Under torchrun the caller is its own worker, and what was sent by name is no copy.
-        at_home = parcel.sender == os.getpid()
-        originals = {number for number, each in self.found.objects.items() if at_home and id(each) == number}
+        value, self.found, changes = self._opened(parcel)
+        if own_values := workers_values.get():
+            self.originals = {number for number, each in self.found.objects.items() if id(each) == number}
         for place, change in changes:
-            if id(place.owner) not in originals:
-                if isinstance(place, Variable) and callable(place.get()):
-                    self.replaced.setdefault(place.key, (place, place.get()))
+            if own_values and id(place.owner) in self.originals:
+                if isinstance(place, Variable) and place.name != "__code__":
+                    own_values.set(place, change)
+            elif isinstance(place, Variable) and callable(place.get()):
+                self.imported.set(place, change)
+            else:
                 place.set(change)
             if isinstance(place, TensorPlace) and change[0] is not None:
                 self.checksums.pop(place.key, None)
         return value
+
+    def reset(self, parcel: Parcel) -> None:
+        for number, name, value in self._opened(parcel):
+            owner = self.found.objects[number]
+            if name:
+                nn.Module.__setattr__(owner, name, value)
+            elif id(owner) not in self.originals:
+                owner.clear() if isinstance(owner, dict) else owner.cache_clear()
 
     def note_values(self) -> None:
         """Of the tensors that have just come. Call it when they are on their device."""
@@ -71,15 +93,13 @@ class Copy:
         moved = [each for each in places if _checksum_of_copy(each.get()) != self.checksums[each.key]]
         return [f"{each.name} of a {type(each.owner).__name__}" for each in moved]
 
-    @contextmanager
-    def _as_imported(self) -> Iterator[None]:
+    def _opened(self, parcel: Parcel) -> Any:
         """Code comes by name. To undo a patch, the name must lead to what its file defines."""
-        patches = [(variable, variable.get()) for variable, _ in self.replaced.values()]
-        for variable, imported in self.replaced.values():
-            variable.set(imported)
-        yield
-        for variable, patch in patches:
-            variable.set(patch)
+        reused = [self.found.objects[n] if n in self.found.objects else lent[n] for n in parcel.reused]
+        self.imported.swap()
+        contents = unflatten(parcel.structure, reused)
+        self.imported.swap()
+        return contents
 
     def _tensors(self) -> list[TensorPlace]:
         return [place for place in self.found.places if isinstance(place, TensorPlace) and place.name]

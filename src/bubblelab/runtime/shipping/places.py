@@ -4,8 +4,9 @@ A worker gets copies of them, which is one process's meaning only while the copi
 places lets the caller send on what it changes, and lets the check find state that two ranks both write.
 """
 
+import gc
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ CODE = (type, FunctionType, ModuleType)  # often sent by name, so what they refe
 CONTAINERS = (dict, list, set, deque)
 GONE = ...  # stands for an entry that has been deleted
 Key = tuple[int, str]  # the same for every copy of a place
+Objects = dict[int, Any]  # by their ids in the caller
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +52,18 @@ class Contents:
                 container[name] = value
 
 
+class Overloads(Contents):
+    """What has been registered with a `functools.singledispatch` function."""
+
+    @property
+    def container(self) -> Any:
+        return gc.get_referents(self.owner.registry)[0]
+
+    def set(self, contents: Any) -> None:
+        for kind, function in contents.items():
+            self.owner.register(kind, function)
+
+
 @dataclass(frozen=True, eq=False)
 class Variable:
     """A global or an outer variable that a function uses, an attribute of code, or an object's slot."""
@@ -74,10 +88,10 @@ class Variable:
         return cell.cell_contents if cell else self.owner.__globals__.get(self.name, GONE)
 
     def set(self, value: Any) -> None:
-        if value is self.get() or (value is GONE and not self.is_attribute):
+        if value is self.get():
             return
         if value is GONE:
-            delattr(self.owner, self.name)
+            delattr(self.owner, self.name) if self.is_attribute else self.owner.__globals__.pop(self.name)
         elif self.is_attribute:
             assign: Any = setattr if isinstance(self.owner, CODE) else object.__setattr__  # it may be frozen
             assign(self.owner, self.name, value)
@@ -130,12 +144,30 @@ class TensorPlace:
 Place = Contents | Variable | TensorPlace
 
 
+class OtherValues:
+    """A second value for each of some variables. `swap` puts those in, and keeps the ones they replace."""
+
+    def __init__(self, values: Iterable[tuple[Variable, Any]] = ()) -> None:
+        self.others = {variable.key: (variable, value) for variable, value in values}
+
+    def set(self, variable: Variable, value: Any) -> None:
+        """Until the next swap."""
+        self.others.setdefault(variable.key, (variable, variable.get()))
+        variable.set(value)
+
+    def swap(self) -> None:
+        for key, (variable, value) in self.others.items():
+            self.others[key] = variable, variable.get()
+            variable.set(value)
+
+
 class Found(NamedTuple):
     places: list[Place]
-    objects: dict[int, Any]  # by id: the places' owners, and all code
+    objects: Objects  # the places' owners, and all code
     # Only the caller keeps these.
     definitions: Sequence[Definitions] = ()
     codes: Sequence[Variable] = ()  # of the user's functions, whose files may be edited, or reloaded in place
+    awaited: frozenset[str] = frozenset()  # modules that those functions import, and the caller has not yet
 
 
 def cells_of(function: FunctionType) -> dict[str, Any]:

@@ -17,7 +17,19 @@ import numpy as np
 from torch import Tensor, nn
 
 from .containers import flatten
-from .places import CODE, CONTAINERS, Contents, Definitions, Found, Place, TensorPlace, Variable, cells_of
+from .decorated import is_dispatcher
+from .places import (
+    CODE,
+    CONTAINERS,
+    Contents,
+    Definitions,
+    Found,
+    Overloads,
+    Place,
+    TensorPlace,
+    Variable,
+    cells_of,
+)
 from .users_code import (
     function_in,
     home_of,
@@ -42,7 +54,8 @@ def find_places(value: object, left_out: Callable[[Any], bool] | None = None) ->
     objects = search.objects | {id(owner): owner for owner in owners}
     own = [each for each in objects.values() if isinstance(each, FunctionType) and is_users(home_of(each))]
     codes = [Variable.attribute(function, "__code__") for function in own]
-    return Found([*search.variables, *_places_in(objects)], objects, list(search.definitions()), codes)
+    places = [*search.variables, *_places_in(objects)]
+    return Found(places, objects, list(search.definitions()), codes, frozenset(search.awaited))
 
 
 def classes_in(batch: object) -> list[type]:
@@ -67,6 +80,7 @@ class _Search:
         self.unread: list[Variable] = []  # of the user's modules, until some code names them
         self.patches: list[Variable] = []  # likewise
         self.functions: dict[Any, set[str]] = {}  # the names of each class's or module's
+        self.awaited: set[str] = set()
 
     def visit(self, value: object) -> None:
         """Add what pickling `value` would meet."""
@@ -96,6 +110,8 @@ class _Search:
                     self.patches.append(Variable.attribute(owner, name))
         elif isinstance(owner, type):
             self._follow_class(owner)
+        elif is_dispatcher(owner):
+            self.visit(tuple(owner.registry.values()))
         elif isinstance(owner, FunctionType):
             self._follow_function(owner)
         elif isinstance(owner, nn.Parameter):
@@ -189,6 +205,7 @@ class _Search:
         """Note the attributes and the modules that it uses. Returns its globals."""
         used = names_used(function)
         self.names |= used.attributes
+        self.awaited |= {name for name in used.modules if name not in sys.modules}
         for name in filter(is_users, sorted(used.modules & sys.modules.keys())):
             self.visit(sys.modules[name])
         return sorted(used.globals & function.__globals__.keys())
@@ -205,6 +222,8 @@ def _places_in(objects: dict[int, Any]) -> Iterator[Place]:
     for number, each in objects.items():
         if isinstance(each, CONTAINERS):
             yield Contents((number, ""), each)
+        if is_dispatcher(each):
+            yield Overloads((number, ""), each)
         is_bare = isinstance(each, (*CODE, Tensor, np.ndarray)) or type(each) is OrderedDict
         if isinstance(each, nn.Parameter) or (type(each).__dictoffset__ and not is_bare):
             yield Contents((number, "__dict__"), each, of_attributes=True)

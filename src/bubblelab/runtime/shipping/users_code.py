@@ -1,6 +1,7 @@
 """Tell the user's own code from a library's, and read which names it uses."""
 
 import dis
+import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -73,7 +74,8 @@ def names_used(function: FunctionType) -> NamesUsed:
     for each in codes:
         codes += [inner for inner in each.co_consts if isinstance(inner, CodeType)]
     texts = {each for code in codes for each in code.co_consts if isinstance(each, str)}
-    attributes = texts.union(*(code.co_names for code in codes))
+    in_fields = [re.findall(r"\w+", text) for text in texts if "{" in text]  # as in "{settings.rate}"
+    attributes = texts.union(*in_fields, *(code.co_names for code in codes))
     modules = texts.copy() if attributes & IMPORTS_BY_TEXT else set()
     steps = [step for code in codes for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     package = function.__globals__.get("__package__")

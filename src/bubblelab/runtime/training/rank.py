@@ -141,6 +141,11 @@ class Rank:
         self.shared = shared
         self.checkers.clear()
 
+    def take_resets(self, layers: Parcel, recipes: Parcel) -> None:
+        """These lead back to a state that has been checked."""
+        self.copy.reset(layers)
+        self.recipes.reset(recipes)
+
     def take_recipes(self, parcel: Parcel) -> None:
         """A variable has changed that the scheduler or a hook on the optimizer may read."""
         self.recipes.receive(parcel)

@@ -1,0 +1,85 @@
+"""Run alone, under torchrun or inside `launch`: each way must give one process's losses."""
+
+import dataclasses
+import enum
+import functools
+import os
+import threading
+
+import pytest
+import shared_code_layers as imported
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import bubblelab as bl
+
+FACTOR = 1.0
+
+
+class Mode(enum.Enum):
+    DOUBLE = 1
+
+
+@dataclasses.dataclass
+class Box:
+    x: torch.Tensor
+    mode: Mode = Mode.DOUBLE
+
+
+@functools.singledispatch
+def scaled(x):
+    return FACTOR * x
+
+
+class Scaling(nn.Linear):
+    def forward(self, x):
+        return scaled(super().forward(x))
+
+
+class Boxing(nn.Linear):
+    def forward(self, x):
+        return Box(FACTOR * super().forward(x))
+
+
+class Unboxing(nn.Linear):
+    def forward(self, box):
+        return super().forward(box.x) * (2 if isinstance(box, Box) and box.mode is Mode.DOUBLE else 1)
+
+
+def compare(kinds, wrap=lambda x: x, loss_fn=F.mse_loss):
+    global FACTOR
+    torch.manual_seed(0)
+    model, x = nn.Sequential(*(kind(5, 5) for kind in kinds)).double(), torch.randn(8, 5).double()
+    with bl.Pipeline(model, loss_fn, bl.schedule("1f1b", 2, 2)) as pipeline:
+        for FACTOR in (1.0, 2.0, 3.0, 4.0):  # noqa: B007
+            if FACTOR == 4:
+                scaled.register(torch.Tensor, lambda x: x / 4)
+            losses = [pipeline.backward(wrap(x), x).loss for _ in range(2)]
+            assert (imported.CALLS, imported.AUX) == (0, []), "a worker's forward has reached the caller"
+            assert losses == pytest.approx(2 * [loss_fn(model(wrap(x)), x).item()], abs=1e-9), (kinds, FACTOR)
+            imported.CALLS = 0
+
+
+def refuse_on_every_process():
+    layers = [nn.Linear(5, 5), Scaling(5, 5)]
+    layers[1].weight.lock = threading.Lock()
+    with pytest.raises(ValueError, match="cannot be sent"):
+        bl.run_step(layers, torch.ones(8, 5), torch.ones(8, 5), F.mse_loss, bl.schedule("1f1b", 2, 2))
+
+
+def main(rank=0, size=1):
+    class Local(nn.Linear):
+        def forward(self, x):
+            return FACTOR * super().forward(x)
+
+    refuse_on_every_process()
+    compare([Local, Local])
+    compare([nn.Linear, Scaling])
+    compare([Unboxing, Scaling], Box)
+    compare([Boxing, Unboxing])
+    compare([Scaling, imported.Keeping], loss_fn=imported.loss_with_aux)
+
+
+if __name__ == "__main__":
+    bl.launch(main, ranks=2, timeout=150) if "INSIDE_LAUNCH" in os.environ else main()
