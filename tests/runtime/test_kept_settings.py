@@ -11,6 +11,7 @@ import threading
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -193,6 +194,20 @@ def test_the_environment_a_read_only_view_a_format_string_and_a_late_import_are_
             change()
             losses.append(assert_same_loss(pipeline, layers, x))
     assert all(before != after for before, after in itertools.pairwise(losses))
+
+
+def test_an_array_that_is_changed_in_place_is_followed():
+    scale = np.ones(5)
+
+    class Scaling(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * torch.from_numpy(scale)
+
+    layers, x = [Scaling(5, 5), Scaling(5, 5)], torch.randn(8, 5)
+    with bl.Pipeline(layers, F.mse_loss, SCHEDULE) as pipeline:
+        first = assert_same_loss(pipeline, layers, x)
+        scale[2] = 3
+        assert assert_same_loss(pipeline, layers, x) != first
 
 
 def test_what_no_layer_reads_is_no_change(kept):

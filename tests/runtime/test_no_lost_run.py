@@ -238,3 +238,31 @@ def test_a_large_model_whose_first_update_fails_still_has_its_first_weights():
         with pytest.raises(bl.WorkerError, match="dense gradients"):
             pipeline.step(*batch)
         torch.testing.assert_close(pipeline.state_dict(), nn.Sequential(*layers).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_snapshot_that_cannot_be_written_leaves_the_earlier_one(tmp_path, monkeypatch):
+    class FillsTheDisk(nn.Linear):
+        def forward(self, x):
+            if x.abs().max() > FATAL / 100:
+                torch.save = None
+            return super().forward(x)
+
+    monkeypatch.setattr(snapshots, "MOST_SECONDS", 0)
+    with bl.Pipeline([FillsTheDisk(5, 5), nn.Linear(5, 5)], F.mse_loss, sized("1f1b"), ADAM) as pipeline:
+        x, weights, _ = trained(pipeline, 2)
+        with pytest.warns(UserWarning, match="No snapshot of the weights could be saved"):
+            pipeline.step(x * FATAL, x)
+        (folder,) = kept(tmp_path)
+        saved = torch.load(folder / "weights-0.pt") | torch.load(folder / "weights-1.pt")
+        assert_close(saved, weights, tolerance=0)
+
+
+@pytest.mark.slow
+def test_a_run_that_ends_in_its_first_step_gives_its_first_weights_with_their_ties():
+    layers = [partial(nn.Linear, 5, 5), lambda: Trap(lambda: os.kill(os.getpid(), signal.SIGKILL))]
+    pipeline = bl.Pipeline(layers, F.mse_loss, sized("1f1b"), ADAM, tied=[("0.weight", "1.weight")])
+    weights, x = pipeline.state_dict(), torch.full((8, 5), 100 * FATAL)
+    with pytest.raises(bl.WorkerError):
+        pipeline.step(x, x)
+    assert_close(pipeline.state_dict(), weights, tolerance=0)

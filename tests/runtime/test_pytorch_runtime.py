@@ -12,6 +12,7 @@ from torch.nn.functional import mse_loss
 
 import bubblelab as bl
 from bubblelab.course.checking.guard import NotAllowed, guarded
+from bubblelab.runtime.check.equal_weights import CheckedLoss
 
 
 def assert_same_on_pytorch(schedules):
@@ -138,3 +139,20 @@ def test_padding_stops_unless_the_loss_weighs_itself_or_pytorchs_meaning_is_aske
     ((exact, equal),) = bl.launch(lambda *_: (grads(weighed), grads(bl.gpt_loss, per_microbatch=True)), 1)
     assert_close(exact, one_process(layers, x, padded, bl.gpt_loss)[1])
     assert_close(equal, bl.run_step(layers, x, padded, bl.gpt_loss, sized("1f1b"), per_microbatch=True).grads)
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda out, y: nn.functional.cross_entropy(out[0], y) + out[1],
+        lambda out, y: nn.functional.cross_entropy(nn.functional.dropout(out[0]), y),
+    ],
+    ids=["a single number in the output", "noise in the loss"],
+)
+def test_padding_stops_where_two_microbatches_cannot_be_compared_with_their_union(loss_fn, request):
+    checked, logits = CheckedLoss(loss_fn), torch.randn(4, 3, requires_grad=True)
+    output = (logits, logits.mean()) if "single" in request.node.name else (logits,)
+    for _ in range(2):
+        checked(output, torch.tensor([0, 1, 2, 0]))
+    with pytest.raises(bl.MismatchError, match="different padding"):
+        checked(output, torch.tensor([0, 1, -100, -100]))

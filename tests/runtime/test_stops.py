@@ -1,7 +1,9 @@
 """Models whose pipeline would not be one process: each stops, and the remedy that it names works."""
 
 import copy
+import math
 import random
+import threading
 from functools import partial
 
 import numpy as np
@@ -313,3 +315,45 @@ def test_a_wrong_gradient_in_one_row_of_a_large_weight_is_found():
     layers = [nn.Linear(4, 800), Nudged(800, 800)]
     with pytest.raises(bl.MismatchError, match=r"the gradient of 1\.weight"):
         bl.run_step(layers, torch.randn(4, 4), torch.ones(4, 800), nn.MSELoss(), bl.schedule("1f1b", 2, 2))
+
+
+@pytest.mark.slow
+def test_a_first_batch_that_settles_nothing_leaves_the_trial_to_the_next():
+    layers, (x, y) = [nn.Linear(5, 5), nn.Linear(5, 5)], torch.randn(2, 16, 5)
+    with bl.Pipeline(layers, lambda out, y: F.mse_loss(out, y).sqrt(), SCHEDULE) as p:
+        p.backward(x * math.nan, y)
+        with pytest.raises(bl.MismatchError, match="root of a mean"):
+            p.backward(x, y)
+    with bl.Pipeline(layers, lambda out, y: (out * y).sum(), SCHEDULE) as pipeline:
+        assert pipeline.backward(x, 0 * y).loss == 0
+        assert pipeline.backward(x, y).loss == pytest.approx((nn.Sequential(*layers)(x) * y).sum().item())
+
+
+@pytest.mark.slow
+def test_what_the_check_cannot_run_stops_and_the_remedy_works():
+    def locked():
+        layer = nn.Linear(5, 5)
+        layer.lock = threading.Lock()
+        return layer
+
+    x = torch.randn(16, 5)
+    fixed_size = Layer(lambda f, x: f(x).view(4, 5))
+    for words, layers in [("could not make them", [locked] * 2), ("could not run", [fixed_size, *mlp(1)])]:
+        stops(words, layers, x, x, F.mse_loss)
+        assert bl.run_step(layers, x, x, F.mse_loss, SCHEDULE, reduction="mean", check=False).loss > 0
+
+
+@pytest.mark.slow
+def test_batch_norm_stops_though_a_gate_of_zero_hides_it_from_the_first_trial():
+    hidden = Layer(lambda f, x: x + 0 * f(x), nn.BatchNorm1d(5, track_running_stats=False))
+    stops("BatchNorm", [hidden, *mlp(1)], *torch.randn(2, 16, 5), F.mse_loss)
+
+
+def test_what_a_sequential_does_beside_its_layers_stops():
+    model, x = nn.Sequential(*mlp(2)), torch.randn(16, 5)
+    with bl.Pipeline(model, F.mse_loss, SCHEDULE) as pipeline:
+        with model.register_forward_hook(print), pytest.raises(bl.MismatchError, match="its own hooks"):
+            pipeline.backward(x, x)
+        model[1] = nn.Linear(5, 5)
+        with pytest.raises(bl.MismatchError, match="other layers"):
+            pipeline.backward(x, x)

@@ -52,10 +52,13 @@ class CheckedLoss:
             try:
                 whole = self._gradients(structure, [torch.cat(pair) for pair in pairs], options)
                 halves = [self._gradients(structure, list(half), options) for half in zip(*pairs)]
-            except Exception:  # the samples do not lie along the first dimension, or there are none
-                return
-            if before.has_moved():
-                return
+                is_comparable = not before.has_moved()
+            except Exception:  # some tensor has no row for each sample
+                is_comparable = False
+        if not is_comparable:
+            if first.counts != second.counts:
+                raise mismatch.known_to_differ(*mismatch.EQUAL_WEIGHTS)
+            return
         apart = torch.cat([torch.cat(pair).flatten().nan_to_num() for pair in zip(*halves)])
         together = torch.cat([grad.flatten() for grad in whole])
         if not norm(together) > 0:
