@@ -1,10 +1,12 @@
 """Run alone, under torchrun or inside `launch`: each way must give one process's losses."""
 
+import argparse
 import dataclasses
 import enum
 import functools
 import os
 import threading
+import time
 
 import pytest
 import shared_code_layers as imported
@@ -15,6 +17,8 @@ from torch import nn
 import bubblelab as bl
 
 FACTOR = 1.0
+LOSSES = []
+SETTINGS = argparse.Namespace(seconds=0.02, count=0)
 
 
 class Mode(enum.Enum):
@@ -47,6 +51,18 @@ class Unboxing(nn.Linear):
         return super().forward(box.x) * (2 if isinstance(box, Box) and box.mode is Mode.DOUBLE else 1)
 
 
+class Appending(nn.Linear):
+    def forward(self, x):
+        LOSSES.append(x.square().mean())
+        return super().forward(x)
+
+
+class Slow(nn.Linear):
+    def forward(self, x):
+        time.sleep(SETTINGS.seconds)
+        return super().forward(x)
+
+
 def compare(kinds, wrap=lambda x: x, loss_fn=F.mse_loss):
     global FACTOR
     torch.manual_seed(0)
@@ -56,9 +72,7 @@ def compare(kinds, wrap=lambda x: x, loss_fn=F.mse_loss):
             if FACTOR == 4:
                 scaled.register(torch.Tensor, lambda x: x / 4)
             losses = [pipeline.backward(wrap(x), x).loss for _ in range(2)]
-            assert (imported.CALLS, imported.AUX) == (0, []), "a worker's forward has reached the caller"
             assert losses == pytest.approx(2 * [loss_fn(model(wrap(x)), x).item()], abs=1e-9), (kinds, FACTOR)
-            imported.CALLS = 0
 
 
 def refuse_on_every_process():
@@ -68,12 +82,44 @@ def refuse_on_every_process():
         bl.run_step(layers, torch.ones(8, 5), torch.ones(8, 5), F.mse_loss, bl.schedule("1f1b", 2, 2))
 
 
+def stop_on_a_list_that_ranks_share():
+    def loss_fn(output, y):
+        return F.mse_loss(output, y) + (LOSSES.pop() if LOSSES else 0)
+
+    x = torch.ones(8, 5)
+    for kind, own_loss in [(Appending, loss_fn), (imported.Keeping, imported.loss_with_aux)]:
+        with pytest.raises(bl.MismatchError, match="a copy of its own"):
+            bl.run_step([kind(5, 5), nn.Linear(5, 5)], x, x, own_loss, bl.schedule("1f1b", 2, 2))
+
+
+def keep_what_another_thread_writes():
+    def count():
+        while not done.wait(0.001):
+            SETTINGS.count += 1
+            counted.append(None)
+
+    counted, done = [], threading.Event()
+    layers, x = [Slow(5, 5), Slow(5, 5)], torch.ones(8, 5)
+    thread = threading.Thread(target=count)
+    with bl.Pipeline(layers, F.mse_loss, bl.schedule("1f1b", 2, 2)) as pipeline:
+        thread.start()
+        try:
+            for _ in range(3):
+                pipeline.backward(x, x)
+        finally:
+            done.set()
+            thread.join()
+    assert SETTINGS.count == len(counted) > 3
+
+
 def main(rank=0, size=1):
     class Local(nn.Linear):
         def forward(self, x):
             return FACTOR * super().forward(x)
 
     refuse_on_every_process()
+    stop_on_a_list_that_ranks_share()
+    keep_what_another_thread_writes()
     compare([Local, Local])
     compare([nn.Linear, Scaling])
     compare([Unboxing, Scaling], Box)

@@ -394,7 +394,7 @@ def test_in_a_group_that_is_already_there_a_change_must_be_made_on_every_process
             pipeline.step(x, x)
             if rank == 0:
                 model.load_state_dict(weights)
-            with pytest.raises(bl.MismatchError, match="Only some processes"):
+            with pytest.raises(bl.MismatchError, match="Process 0 has changed .*, and process 1 has not"):
                 pipeline.step(x, x)
             model.load_state_dict(weights)
             return pipeline.predict(x)

@@ -3,6 +3,7 @@
 import tempfile
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,7 +24,10 @@ def pipeline_of(model, loss_fn=F.mse_loss):
 def loading_on_one_process_stops(rank, model, x):
     if rank == 0:
         model.load_state_dict(model.state_dict())
-    with pytest.raises(bl.MismatchError, match="Only some processes"), pipeline_of(model) as pipeline:
+    with (
+        pytest.raises(bl.MismatchError, match="Process 0 has changed .*, and process 1 has not"),
+        pipeline_of(model) as pipeline,
+    ):
         pipeline.step(x, x)
 
 
@@ -39,8 +43,22 @@ def changing_the_loss_on_one_process_stops(rank, model, x):
         pipeline.step(x, x)
         if rank == 0:
             factor[0] = 2.0
-        with pytest.raises(bl.MismatchError, match="Only some processes"):
+        with pytest.raises(bl.MismatchError, match="Process 0 has changed .*, and process 1 has not"):
             pipeline.step(x, x)
+
+
+def a_log_a_cache_and_a_note_on_one_process_are_no_fault(rank, model, x):
+    settings, log, cache = SimpleNamespace(factor=1.0, best=None, step=0), [], {}
+    with pipeline_of(model, lambda out, y: (log, cache) and settings.factor * F.mse_loss(out, y)) as pipeline:
+        loss = pipeline.backward(x, x).loss
+        if rank == 0:
+            settings.best, settings.step, cache[8], model[1].mask = 0.5, 1, x, x
+            log.append(loss)
+        assert pipeline.backward(x, x).loss == loss
+        if rank == 0:
+            settings.factor = 2.0
+        with pytest.raises(bl.MismatchError, match="Process 0 has changed `factor` of a SimpleNamespace"):
+            pipeline.backward(x, x)
 
 
 def saving_on_one_process_stops_and_keeps_both_parts(rank, model, x):
@@ -71,6 +89,7 @@ def test_processes_that_differ_are_stopped_and_lose_nothing(tmp_path):
         loading_on_one_process_stops,
         each_may_load_its_own_layers,
         changing_the_loss_on_one_process_stops,
+        a_log_a_cache_and_a_note_on_one_process_are_no_fault,
         saving_on_one_process_stops_and_keeps_both_parts,
         inference_mode_leaves_no_mark,
     ]

@@ -31,7 +31,7 @@ BEFORE_THE_WORKERS = [
 IN_THE_WORKERS = [
     ({"loss_weight": lambda y: -1}, "0 or more; it gave -1"),
     ({"reduction": "tokens"}, "needs one tensor of token ids"),
-    ({"optimizer": lambda p: SGD([each for each in p if each.ndim > 2])}, "check its filter"),
+    ({"optimizer": lambda p: SGD([{"params": []}])}, "check its filter"),
     ({"optimizer": list}, "must return a torch optimizer"),
     ({"scheduler": lambda optimizer: optimizer}, "must return a scheduler"),
     ({"layers": [lambda: 3] * 2}, "must return an nn.Module; got 3"),
@@ -56,7 +56,7 @@ def test_before_the_workers_start(options, inputs, targets, words):
 @pytest.mark.slow
 @pytest.mark.parametrize(("options", "words"), IN_THE_WORKERS)
 def test_in_the_workers(options, words):
-    with pytest.raises(bl.WorkerError, match=words), pipeline(**options) as refusing:
+    with pytest.raises(bl.WorkerError, match=f"^.*{words}"), pipeline(**options) as refusing:
         refusing.step(X, X)
 
 

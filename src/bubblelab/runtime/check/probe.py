@@ -1,8 +1,8 @@
 """One micro-batch, run on copies and watched. It finds what is wrong however the batch is cut."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -13,13 +13,20 @@ from ..host.random_state import RandomState
 from ..processes.failures import Failed, Failure, failure_of, first_of
 from ..recording.recorder import StepRecorder
 from ..shipping.containers import checksum, flatten
-from ..shipping.places import CODE, Contents, Key, Place, TensorPlace
+from ..shipping.places import CODE, Contents, Place, TensorPlace
 from .divisor import Share
 from .mismatch import MismatchError
 from .noiseless import Noiseless
 from .runs import AS_GIVEN, Runner, isolated, saved_buffers
 
-Sums = tuple[Key, str, int, int]  # a shared place, its name, and the checksums of one copy before and after
+
+class Held(NamedTuple):
+    """One rank's copy of a shared place, after the forward."""
+
+    name: str
+    checksum: int
+    is_written: bool
+    holders: set[int]
 
 
 class Probe(NamedTuple):
@@ -69,13 +76,16 @@ def _watch(runner: Runner, microbatch: Microbatch, with_loss: bool, noiseless: b
         batch_norm=next((name for name, each in model.layers.named_modules() if _mixes_samples(each)), ""),
     )
     untrained = [list(each.shape) for each in others if id(each) in watcher.used or each.grad is not None]
-    sums = [(place.key, _name(place), *pair) for place, *pair in zip(model.shared, before, after)]
+    held = [
+        Held(_name(place), new, new != old, model.holders[place.key])
+        for place, old, new in zip(model.shared, before, after)
+    ]
 
-    ranks = runner.part.channel.all_gather((found, untrained, sums, failure_of(watched.error)))
-    probes, all_untrained, all_sums, failures = zip(*ranks)
+    ranks = runner.part.channel.all_gather((found, untrained, held, failure_of(watched.error)))
+    probes, all_untrained, all_held, failures = zip(*ranks)
     failure = first_of(failures)
     _require_trained([shape for rank in all_untrained[: runner.part.channel.grid.stages] for shape in rank])
-    _require_alike([each for rank in all_sums for each in rank], failure)
+    _require_alike(all_held[: runner.part.channel.grid.stages], failure)
     if failure:
         raise Failed(failure)
     return Probe(*map(max, zip(*probes))), outputs
@@ -92,13 +102,14 @@ def _require_trained(shapes: list[list[int]]) -> None:
         )
 
 
-def _require_alike(sums: Sequence[Sums], failure: Failure | None) -> None:
-    """Stop at a shared place that was written, and whose copies then differ. All may fill a cache alike."""
-    copies = defaultdict(set)
-    for key, _, _, after in sums:
-        copies[key].add(after)
-    for key, name, before, after in sums:
-        if before != after and len(copies[key]) > 1:
+def _require_alike(ranks: Sequence[list[Held]], failure: Failure | None) -> None:
+    """Stop at a shared place that was written, and whose copies then differ. All may fill a cache alike.
+
+    Under torchrun each process has keys of its own, so copies are matched by their names and contents.
+    """
+    contents = [{(each.name, each.checksum) for each in rank} for rank in ranks]
+    for name, after, is_written, holders in chain(*ranks):
+        if is_written and any((name, after) not in contents[rank] for rank in holders):
             also = f" The forward also failed ({failure.kind}: {failure.message:.200})." if failure else ""
             raise MismatchError(
                 f"A forward writes to {name}, which layers on different ranks share, or which they share "

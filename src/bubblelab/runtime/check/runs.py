@@ -21,7 +21,7 @@ from ..options import Options
 from ..processes.failures import Failed, Failure, failure_of, first_of
 from ..recording.recorder import StepRecorder
 from ..shipping.containers import flatten, map_tensors
-from ..shipping.places import CODE, Place
+from ..shipping.places import CODE, Holders, Place
 from ..step.executor import RankPart, pipeline_step
 from ..step.loss import Loss, Term
 from .copies import Copier, is_small, widened
@@ -42,6 +42,7 @@ class Model(NamedTuple):
     stages: dict[int, nn.Module]
     loss_fn: Any  # None, but on the last virtual stage
     shared: list[Place]  # the places of which other ranks have a copy too
+    holders: Holders
 
 
 class Conditions(NamedTuple):

@@ -1,17 +1,18 @@
 """Under torchrun every process runs the script for itself. Stop all of them where they differ."""
 
-from typing import TypeVar
+from collections import Counter
+from itertools import permutations
+from typing import Any, TypeVar
+
+from torch import nn
 
 from ..check.mismatch import MismatchError
 from ..shipping.parcels import Change
+from ..shipping.places import GONE, Place, TensorPlace, Variable
 from .changes import Originals
 from .snapshots import AnyPool
 
 T = TypeVar("T")
-ONLY_SOME = (
-    "Only some processes have loaded weights or changed something, and each runs its own copy of its layers. "
-    "Remedy: do the same on all."
-)
 
 
 def require_same_call(pool: AnyPool, call: str, value: T) -> list[T]:
@@ -27,9 +28,18 @@ def require_same_call(pool: AnyPool, call: str, value: T) -> list[T]:
 
 
 def same_changes(pool: AnyPool, originals: Originals) -> list[list[Change]]:
+    """Weights and settings must change on all. A log or a cache is each process's own affair."""
     changes = originals.changes()
-    if len(set(pool.gather(tuple(map(len, changes))))) > 1:
-        raise MismatchError(ONLY_SOME)
+    own = [
+        what
+        for found, rank in zip(originals.sent, changes)
+        for change in rank
+        for what in _weights_and_settings(*change, originals, found.names)
+    ]
+    processes = pool.gather(Counter(own))
+    for (process, ours), (other, theirs) in permutations(enumerate(processes), 2):
+        for what in ours - theirs:
+            raise _only_some(what, process, other)
     return changes
 
 
@@ -39,7 +49,38 @@ def require_no_stray_writes(pool: AnyPool, originals: Originals) -> None:
     Values cannot tell, since processes with no common seed begin with different ones.
     """
     processes = pool.gather(originals.writes())
-    for writes in processes:
+    for process, writes in enumerate(processes):
         for rank, own in enumerate(writes):
             if any(ours > holders for ours, holders in zip(own, processes[rank][rank])):
-                raise MismatchError(ONLY_SOME)
+                raise _only_some("a weight", process, rank)
+
+
+def _weights_and_settings(place: Place, new: Any, originals: Originals, names: frozenset[str]) -> list[str]:
+    """An attribute counts if it is a layer's own, or has one of the `names` that the layers' code uses."""
+    owner = type(place.owner).__name__
+    if isinstance(place, TensorPlace):
+        return [f"the {place.name} of a {owner}" if place.name else f"a {owner}"]
+    if isinstance(place, Variable):
+        return [] if _is_a_fill(originals.variables.get(place, new), new) else [f"`{place.name}`"]
+    old = originals.contents[place]
+    if not isinstance(new, dict):
+        return [f"an item of a {owner}"] if len(new) == len(old) else []
+    if not place.of_attributes:
+        if any(each.of_attributes and each.container is place.owner for each in originals.contents):
+            return []
+        new = {name: value for name, value in new.items() if name in old and value is not GONE}
+    elif not isinstance(place.owner, nn.Module):
+        new = {name: value for name, value in new.items() if name in names}
+    return [f"`{name}` of a {owner}" for name, value in new.items() if not _is_a_fill(old.get(name), value)]
+
+
+def _is_a_fill(old: object, new: object) -> bool:
+    """As when a forward makes its mask on first use."""
+    return old is None and not isinstance(new, int | float | str)
+
+
+def _only_some(what: str, process: int, other: int) -> MismatchError:
+    return MismatchError(
+        f"Process {process} has changed {what}, and process {other} has not. Each runs its own copy of its "
+        "layers. Remedy: load weights and change settings on all processes."
+    )

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sized
 from itertools import chain
 from operator import is_, length_hint
@@ -15,11 +15,13 @@ from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh3_64_intdigest
 
 from ..processes.torchrun import world_size
-from ..shipping.in_process import lend_code
+from ..shipping.classes import name_alike
+from ..shipping.in_process import Loan, is_imported, lend
 from ..shipping.parcels import Change, Parcel, make_parcel, parcel_of_resets
 from ..shipping.pickling import pickling_errors
-from ..shipping.places import GONE, Contents, Definitions, Found, Key, Objects, Place, TensorPlace, Variable
+from ..shipping.places import GONE, Contents, Definitions, Found, Holders, Key, Place, TensorPlace, Variable
 from ..shipping.search import find_places
+from ..shipping.users_code import users_classes
 from .data_writes import counter_of
 from .resets import Resets
 
@@ -55,7 +57,7 @@ class Originals:
         self.what = what
         self.left_out = left_out
         self.also = also
-        self.lent: Objects = {}
+        self.lent: dict[int, Loan] = {}
         with pickling_errors(what):
             self.found = [self._search(part) for part in parts]
         self.sent = [Found([], {})] * len(parts)
@@ -79,10 +81,13 @@ class Originals:
         self.resets.seen.clear()
         return parcels
 
-    def shared(self) -> frozenset[Key]:
-        """The places of which the ranks have more than one copy."""
-        copies = Counter(place.key for own in self.found for place in own.places)
-        return frozenset(key for key, count in copies.items() if count > 1)
+    def shared(self) -> Holders:
+        """The places of which several ranks have a copy."""
+        holders = defaultdict(set)
+        for rank, own in enumerate(self.found):
+            for place in own.places:
+                holders[place.key].add(rank)
+        return {key: ranks for key, ranks in holders.items() if len(ranks) > 1}
 
     def remember(self, on_gpus: bool) -> None:
         """Call this when the ranks have their parcels."""
@@ -96,10 +101,15 @@ class Originals:
         self.kinds = {place: type(place.owner) for place in self.contents if place.of_attributes}
         self.definitions = {each: each.get() for own in self.sent for each in own.definitions}
         self.variables = {place: place.get() for place in places if isinstance(place, Variable)}
+        self.imported = [place for place in self.variables if is_imported(place)] if world_size() else []
         self.tensors = {p: _watched(p.get(), on_gpus) for p in places if isinstance(p, TensorPlace)}
         self.fingerprints = {place: _fingerprint(*each) for place, each in self.tensors.items()}
         _loaded.difference_update([place.owner for place in self.tensors if place.name])
         self.resets.watch([each for own in self.sent for each in own.objects.values()])
+
+    def pass_over_forwards(self) -> None:
+        """Under torchrun the forwards set an imported module's variables here, and that is no change."""
+        self.variables.update((place, place.get()) for place in self.imported)
 
     def have_changed(self) -> bool:
         """This is asked before every call, so it compares all containers at once."""
@@ -151,7 +161,8 @@ class Originals:
     def _search(self, part: object) -> Found:
         found = find_places((part, self.also), self.left_out)
         if world_size():
-            self.lent |= lend_code(found)
+            name_alike(users_classes(found.objects.values()))
+            self.lent |= lend(found)
         return found
 
     def _change(self, place: Place) -> Change | None:

@@ -65,7 +65,9 @@ class Workers:
             own = [[microbatch._replace(**unsent) for microbatch in batch] for batch in batches]  # type: ignore[arg-type]
             return partial(method, batches=own, autocast=autocast, **arguments)
 
-        return self.run(job, "The batch", calls=len(batches))
+        outcomes = self.run(job, "The batch", calls=len(batches))
+        self.originals.pass_over_forwards()
+        return outcomes
 
     def note_classes(self, *values: object) -> None:
         for value in values:

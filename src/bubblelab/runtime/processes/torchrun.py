@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, Generic
@@ -14,9 +15,8 @@ from ..comm.channel import all_gather
 from ..comm.grid import groups_made
 from ..host.devices import asked_for, device, take_device
 from ..host.random_state import kept_random_state
-from ..shipping.in_process import as_the_worker
+from ..shipping.classes import own_classes
 from ..shipping.pickling import pickled
-from ..shipping.places import OtherValues
 from .failures import Failure
 from .joining import join
 from .pool import Answer, OnError, Pool, Resident
@@ -73,7 +73,7 @@ class TorchrunPool(Generic[Resident]):
         self.ranks = ranks
         self.local_ranks = [dist.get_rank()]
         self.resident: Resident | None = None
-        self.values = OtherValues()  # the worker's, of the variables in the user's code
+        self.name = uuid.uuid4().hex  # of the worker inside this process
 
     def build(self, builders: Iterable[Callable[[], Resident]], timeout: float | None, what: str) -> None:
         refusal = ""
@@ -98,7 +98,8 @@ class TorchrunPool(Generic[Resident]):
         function = pickled(job, what)
         try:
             with self._as_a_worker():
-                return self.gather(pickle.loads(function)(self.resident))
+                answer = pickled(pickle.loads(function)(self.resident), "The result")
+            return [pickle.loads(each) for each in self.gather(answer)]
         except BaseException as error:
             groups_made.clear()  # messages of this job may still be on their way
             with closing(self):
@@ -118,7 +119,6 @@ class TorchrunPool(Generic[Resident]):
 
     def close(self) -> None:
         self.resident = None
-        self.values = OtherValues()
 
     @contextmanager
     def _as_a_worker(self) -> Iterator[None]:
@@ -128,6 +128,6 @@ class TorchrunPool(Generic[Resident]):
             kept_random_state(),
             torch.autocast(device().type, enabled=False),
             torch.inference_mode(False),
-            as_the_worker(self.values),
+            own_classes(self.name),
         ):
             yield

@@ -21,18 +21,18 @@ DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined
 
 def recipe(obj: Any) -> tuple | None:
     """How to make `obj` again, in the form of `__reduce__`; None if it is not one of these."""
-    if isinstance(obj, CACHED) and not _importable(obj):
+    if isinstance(obj, CACHED) and not is_importable(obj):
         settings = obj.cache_parameters()
         return _cached, (obj.__wrapped__, settings["maxsize"], settings["typed"]), vars(obj)
     if isinstance(obj, functools.cached_property):
         return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
-    if is_dispatcher(obj) and (is_users(obj.__module__) or not _importable(obj)):
+    if is_dispatcher(obj) and (is_users(obj.__module__) or not is_importable(obj)):
         return functools.singledispatch, (obj.__wrapped__,), dict(obj.registry), None, None, _register
     if isinstance(obj, MappingProxyType):  # cloudpickle would copy the dict behind it, which may change
         return _read_only, tuple(gc.get_referents(obj))
     if isinstance(obj, np.vectorize):
         return object.__new__, (type(obj),), vars(obj) | {"_ufunc": {}}
-    if isinstance(obj, typing.NewType) and not _importable(obj):
+    if isinstance(obj, typing.NewType) and not is_importable(obj):
         return typing.NewType, (obj.__name__, obj.__supertype__), vars(obj)
     if type(obj).__name__ == "CompileableContextVar":  # Transformers' hooks must reach the worker's own
         return getattr, (sys.modules[type(obj).__module__], "_active_collector")
@@ -43,9 +43,9 @@ def is_dispatcher(obj: object) -> bool:
     return isinstance(obj, FunctionType) and obj.__code__ is DISPATCHER
 
 
-def _importable(obj: Any) -> bool:
+def is_importable(obj: Any) -> bool:
     """Can a worker find this very object by its name?"""
-    found = sys.modules.get(obj.__module__)
+    found = sys.modules.get(getattr(obj, "__module__", ""))
     for name in getattr(obj, "__qualname__", "").split("."):
         found = getattr(found, name, None)
     return found is obj and obj.__module__ != "__main__"

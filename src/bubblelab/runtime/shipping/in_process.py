@@ -1,42 +1,40 @@
-"""Under torchrun each process is its own worker, and the two share the user's functions and classes.
+"""Under torchrun each process is its own worker, and the two share the modules that they import.
 
-The worker still has copies of all that this code refers to. For the length of each job, the code's variables
-lead to those copies, and afterwards to the caller's originals again.
+So a list in such a module is the worker's too. A layer that holds that list must not get a copy of it.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from types import FunctionType
+from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
-from .classes import name_alike
-from .decorated import CACHED
-from .places import Found, Objects, OtherValues
-from .users_code import home_of, is_users, users_classes
+from torch import nn
 
-lent: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by id
-workers_values: ContextVar[OtherValues | None] = ContextVar("workers_values", default=None)
+from .containers import flatten
+from .decorated import is_importable
+from .places import CODE, Found, Place, Variable
 
 
-def lend_code(found: Found) -> Objects:
-    """Returns the code that a parcel then need not hold."""
-    objects = found.objects.values()
-    classes = users_classes(objects)
-    name_alike(classes)
-    functions = [each for each in objects if isinstance(each, FunctionType) and is_users(home_of(each))]
-    code = {id(each): each for each in [*classes, *functions, *(x for x in objects if isinstance(x, CACHED))]}
-    lent.update(code)
-    return code
+@dataclass
+class Loan:
+    value: Any
 
 
-@contextmanager
-def as_the_worker(values: OtherValues) -> Iterator[None]:
-    token = workers_values.set(values)
-    values.swap()
-    try:
-        yield
-    finally:
-        values.swap()
-        workers_values.reset(token)
+loans: WeakValueDictionary[int, Loan] = WeakValueDictionary()  # by the value's id
+
+
+def is_imported(place: Place) -> bool:
+    return isinstance(place, Variable) and (isinstance(place.owner, ModuleType) or is_importable(place.owner))
+
+
+def lend(found: Found) -> dict[int, Loan]:
+    """The values of imported variables, but for layers and what holds them. Keep it while they are lent."""
+    values = [place.get() for place in found.places if is_imported(place)]
+    values = [each for each in values if not isinstance(each, CODE)]
+    own = [each for each in values if id(each) in found.objects and not _holds_weights(each)]
+    return {id(each): loans.setdefault(id(each), Loan(each)) for each in own}
+
+
+def _holds_weights(value: object) -> bool:
+    _, found = flatten(value, lambda each: isinstance(each, (nn.Module, nn.Parameter, *CODE)))
+    return not all(isinstance(each, CODE) for each in found)

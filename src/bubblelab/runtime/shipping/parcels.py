@@ -1,13 +1,15 @@
 """A value on its way to a worker, and the later changes that keep the worker's copy in step with it."""
 
+import os
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from .containers import checksum, flatten, unflatten
-from .in_process import lent, workers_values
+from .in_process import loans
 from .pickling import dumps
-from .places import GONE, Found, Key, Objects, OtherValues, Place, TensorPlace, Variable
+from .places import GONE, Found, Key, OtherValues, Place, TensorPlace, Variable
 
 Change = tuple[Place, Any]  # a place, and what its `set` is to be given
 
@@ -15,19 +17,24 @@ Change = tuple[Place, Any]  # a place, and what its `set` is to be given
 class Parcel(NamedTuple):
     structure: bytes
     reused: list[int]  # the objects that the worker has already, by their ids in the caller
+    sender: int
 
 
-def make_parcel(value: object, found: Found, changes: list[Change], sent: Found, code: Objects) -> Parcel:
+def make_parcel(
+    value: object, found: Found, changes: list[Change], sent: Found, lent: Collection[int]
+) -> Parcel:
     """`found` is all that the worker's copy should now hold, and `sent` what it held until now.
 
-    `code` is what the caller has lent to a worker in its own process.
+    `lent` is what the caller shares with a worker in its own process.
     """
     old = {place.key for place in [*sent.places, *sent.codes]}
     # A module that the worker imports for itself has only the values that its file gives.
     variables = [
         (p, p.get()) for p in [*found.places, *found.codes] if isinstance(p, Variable) and p.key not in old
     ]
-    return _packed((value, Found(found.places, found.objects), [*variables, *changes]), sent.objects | code)
+    return _packed(
+        (value, Found(found.places, found.objects), [*variables, *changes]), {*sent.objects, *lent}
+    )
 
 
 def parcel_of_resets(resets: set[Key], sent: Found) -> Parcel:
@@ -41,11 +48,11 @@ def parcel_of_resets(resets: set[Key], sent: Found) -> Parcel:
     return _packed(own, sent.objects)
 
 
-def _packed(contents: object, held: Objects) -> Parcel:
+def _packed(contents: object, held: Collection[int]) -> Parcel:
     if not held:  # with nothing to look for, pickling is much quicker
-        return Parcel(dumps(contents), [])
+        return Parcel(dumps(contents), [], os.getpid())
     structure, reused = flatten(contents, lambda each: id(each) in held)
-    return Parcel(structure, [id(each) for each in reused])
+    return Parcel(structure, [id(each) for each in reused], os.getpid())
 
 
 class Copy:
@@ -59,13 +66,12 @@ class Copy:
 
     def receive(self, parcel: Parcel) -> Any:
         value, self.found, changes = self._opened(parcel)
-        if own_values := workers_values.get():
+        if parcel.sender == os.getpid():
             self.originals = {number for number, each in self.found.objects.items() if id(each) == number}
         for place, change in changes:
-            if own_values and id(place.owner) in self.originals:
-                if isinstance(place, Variable) and place.name != "__code__":
-                    own_values.set(place, change)
-            elif isinstance(place, Variable) and callable(place.get()):
+            if id(place.owner) in self.originals:
+                continue
+            if isinstance(place, Variable) and callable(place.get()):
                 self.imported.set(place, change)
             else:
                 place.set(change)
@@ -95,7 +101,7 @@ class Copy:
 
     def _opened(self, parcel: Parcel) -> Any:
         """Code comes by name. To undo a patch, the name must lead to what its file defines."""
-        reused = [self.found.objects[n] if n in self.found.objects else lent[n] for n in parcel.reused]
+        reused = [self.found.objects[n] if n in self.found.objects else loans[n].value for n in parcel.reused]
         self.imported.swap()
         contents = unflatten(parcel.structure, reused)
         self.imported.swap()
@@ -104,7 +110,7 @@ class Copy:
     def _tensors(self) -> list[TensorPlace]:
         return [place for place in self.found.places if isinstance(place, TensorPlace) and place.name]
 
-    def places(self, keys: frozenset[Key]) -> list[Place]:
+    def places(self, keys: Collection[Key]) -> list[Place]:
         return [place for place in self.found.places if place.key in keys]
 
 

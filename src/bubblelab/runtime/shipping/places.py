@@ -17,8 +17,8 @@ import torch
 CODE = (type, FunctionType, ModuleType)  # often sent by name, so what they refer to must be followed
 CONTAINERS = (dict, list, set, deque)
 GONE = ...  # stands for an entry that has been deleted
-Key = tuple[int, str]  # the same for every copy of a place
-Objects = dict[int, Any]  # by their ids in the caller
+Key = tuple[int, str]  # the same for every copy of a place that one caller has sent
+Holders = dict[Key, set[int]]  # the ranks that have a copy of each
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,11 +163,12 @@ class OtherValues:
 
 class Found(NamedTuple):
     places: list[Place]
-    objects: Objects  # the places' owners, and all code
+    objects: dict[int, Any]  # by id: the places' owners, and all code
     # Only the caller keeps these.
     definitions: Sequence[Definitions] = ()
     codes: Sequence[Variable] = ()  # of the user's functions, whose files may be edited, or reloaded in place
     awaited: frozenset[str] = frozenset()  # modules that those functions import, and the caller has not yet
+    names: frozenset[str] = frozenset()  # whatever may name an attribute in them
 
 
 def cells_of(function: FunctionType) -> dict[str, Any]:

@@ -55,7 +55,9 @@ def find_places(value: object, left_out: Callable[[Any], bool] | None = None) ->
     own = [each for each in objects.values() if isinstance(each, FunctionType) and is_users(home_of(each))]
     codes = [Variable.attribute(function, "__code__") for function in own]
     places = [*search.variables, *_places_in(objects)]
-    return Found(places, objects, list(search.definitions()), codes, frozenset(search.awaited))
+    return Found(
+        places, objects, list(search.definitions()), codes, frozenset(search.awaited), frozenset(search.names)
+    )
 
 
 def classes_in(batch: object) -> list[type]:

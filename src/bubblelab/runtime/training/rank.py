@@ -29,7 +29,7 @@ from ..recording import warm_up
 from ..recording.recorder import StepRecorder
 from ..shipping.containers import map_tensors
 from ..shipping.parcels import Copy, Parcel
-from ..shipping.places import Key
+from ..shipping.places import Holders, Key
 from ..step.executor import RankPart, pipeline_step
 from ..step.loss import Loss, Outputs
 from .optimizer import RankOptimizer
@@ -82,7 +82,7 @@ class Rank:
         self,
         parcel: Parcel,
         recipes: Parcel,
-        shared: frozenset[Key],
+        shared: Holders,
         program: Program,
         options: Options,
         layout: Layout,
@@ -128,7 +128,7 @@ class Rank:
     def moved(self, edited: frozenset[Key]) -> list[str]:
         return self.copy.moved(edited)
 
-    def take_changes(self, parcel: Parcel | None, shared: frozenset[Key]) -> None:
+    def take_changes(self, parcel: Parcel | None, shared: Holders) -> None:
         """The caller has changed something on some rank, so all that was checked must be checked again."""
         if parcel:
             self.copy.receive(parcel)
@@ -248,7 +248,9 @@ class Rank:
     def _checker(self, training: bool, autocast: Autocast) -> Checker:
         if (training, autocast) not in self.checkers:
             shared = self.copy.places(self.shared)
-            model = Model(self.weights.model, dict(self.part.stages), self.options.loss_fn, shared)
+            model = Model(
+                self.weights.model, dict(self.part.stages), self.options.loss_fn, shared, self.shared
+            )
             runner = Runner(self.part, model, self.options, training, autocast)
             self.checkers[training, autocast] = Checker(runner)
         return self.checkers[training, autocast]
