@@ -5,6 +5,7 @@ from torch import nn
 
 CALLS = 0
 AUX = []
+MODE = None
 
 
 class Keeping(nn.Linear):

@@ -48,7 +48,8 @@ class Boxing(nn.Linear):
 
 class Unboxing(nn.Linear):
     def forward(self, box):
-        return super().forward(box.x) * (2 if isinstance(box, Box) and box.mode is Mode.DOUBLE else 1)
+        is_own = isinstance(box, Box) and box.mode is Mode.DOUBLE
+        return super().forward(box.x) * (2 if is_own and box.mode is imported.MODE else 1)
 
 
 class Appending(nn.Linear):
@@ -117,6 +118,7 @@ def main(rank=0, size=1):
         def forward(self, x):
             return FACTOR * super().forward(x)
 
+    imported.MODE = Mode.DOUBLE
     refuse_on_every_process()
     stop_on_a_list_that_ranks_share()
     keep_what_another_thread_writes()

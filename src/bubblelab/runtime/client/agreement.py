@@ -1,7 +1,6 @@
 """Under torchrun every process runs the script for itself. Stop all of them where they differ."""
 
 from collections import Counter
-from itertools import permutations
 from typing import Any, TypeVar
 
 from torch import nn
@@ -30,16 +29,20 @@ def require_same_call(pool: AnyPool, call: str, value: T) -> list[T]:
 def same_changes(pool: AnyPool, originals: Originals) -> list[list[Change]]:
     """Weights and settings must change on all. A log or a cache is each process's own affair."""
     changes = originals.changes()
-    own = [
+    namespaces = {id(place.container) for place in originals.contents if place.of_attributes}
+    own = Counter(
         what
         for found, rank in zip(originals.sent, changes)
-        for change in rank
-        for what in _weights_and_settings(*change, originals, found.names)
-    ]
-    processes = pool.gather(Counter(own))
-    for (process, ours), (other, theirs) in permutations(enumerate(processes), 2):
-        for what in ours - theirs:
-            raise _only_some(what, process, other)
+        for place, new in rank
+        if id(place.owner) not in namespaces  # these come again, as attributes
+        for what in _weights_and_settings(place, new, originals, found.names)
+    )
+    first, *others = pool.gather(own)
+    for process, theirs in enumerate(others, 1):
+        for what in first - theirs:
+            raise _only_some(what, 0, process)
+        for what in theirs - first:
+            raise _only_some(what, process, 0)
     return changes
 
 
@@ -66,8 +69,6 @@ def _weights_and_settings(place: Place, new: Any, originals: Originals, names: f
     if not isinstance(new, dict):
         return [f"an item of a {owner}"] if len(new) == len(old) else []
     if not place.of_attributes:
-        if any(each.of_attributes and each.container is place.owner for each in originals.contents):
-            return []
         new = {name: value for name, value in new.items() if name in old and value is not GONE}
     elif not isinstance(place.owner, nn.Module):
         new = {name: value for name, value in new.items() if name in names}

@@ -10,14 +10,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from enum import Enum
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import cloudpickle
 
-Home = tuple[int, str]  # a process's id, and which of the workers inside it, if any
+Sender = tuple[int, str]  # a process's id, and which of the workers inside it, if any
 _worker = ContextVar("worker", default="")
-_homes: WeakKeyDictionary[type, Home | None] = WeakKeyDictionary()  # None for a class that came from another
+# The id of the process that defined each class, or None for a class that came from another.
+_homes: WeakKeyDictionary[type, int | None] = WeakKeyDictionary()
 _agreed: dict[str, str] = {}  # for a random name, the one that all of torchrun's processes use
 _namesakes: Counter[str] = Counter()
 
@@ -26,9 +28,16 @@ def sparing_the_original(cls: type, reduced: Any) -> Any:
     """`reduced` is cloudpickle's recipe. For a class sent by value, that ends in a function to fill it in."""
     if not isinstance(reduced, tuple) or len(reduced) < 6:
         return reduced
-    _homes.setdefault(cls, _here())
+    _homes.setdefault(cls, os.getpid())
     make, arguments, state, *_, fill = reduced
-    return _find_or_make, (make, *arguments), (_here(), fill, state), None, None, _fill_in
+    return (
+        _find_or_make,
+        (issubclass(cls, Enum), make, *arguments),
+        (_here(), fill, state),
+        None,
+        None,
+        _fill_in,
+    )
 
 
 @contextmanager
@@ -54,21 +63,22 @@ def name_alike(classes: Iterable[type]) -> None:
             agreed = name if came else f"{cls.__qualname__} {_namesakes[cls.__qualname__]}"
             _agreed[name] = _agreed[agreed] = agreed
             cloudpickle.cloudpickle._lookup_class_or_track(agreed, cls)
-            _homes[cls] = _here()
+            _homes[cls] = os.getpid()
 
 
-def _here() -> Home:
+def _here() -> Sender:
     return os.getpid(), _worker.get()
 
 
-def _find_or_make(make: Callable[..., type], *arguments: Any) -> type:
+def _find_or_make(is_enum: bool, make: Callable[..., type], *arguments: Any) -> type:
+    """A worker shares its caller's enums, since an imported module may hold one of their members."""
     *definition, sent_as, extra = arguments
     name = sent_as.partition("@")[0]
-    return make(*definition, _agreed.get(name, name) + _worker.get(), extra)
+    return make(*definition, _agreed.get(name, name) + ("" if is_enum else _worker.get()), extra)
 
 
-def _fill_in(cls: type, sent: tuple[Home, Callable, Any]) -> None:
+def _fill_in(cls: type, sent: tuple[Sender, Callable, Any]) -> None:
     sender, fill, state = sent
-    if cls not in _homes or _here() not in (sender, _homes[cls]):
+    if cls not in _homes or (sender != _here() and _homes[cls] != os.getpid()):
         _homes.setdefault(cls, None)
         fill(cls, state)

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
-from torch import nn
+from torch import Tensor, nn
 
 from .containers import flatten
 from .decorated import is_importable
@@ -30,7 +30,7 @@ def is_imported(place: Place) -> bool:
 def lend(found: Found) -> dict[int, Loan]:
     """The values of imported variables, but for layers and what holds them. Keep it while they are lent."""
     values = [place.get() for place in found.places if is_imported(place)]
-    values = [each for each in values if not isinstance(each, CODE)]
+    values = [each for each in values if not isinstance(each, (*CODE, Tensor))]
     own = [each for each in values if id(each) in found.objects and not _holds_weights(each)]
     return {id(each): loans.setdefault(id(each), Loan(each)) for each in own}
 
