@@ -1,11 +1,14 @@
 """A layer that keeps state in the globals of an imported module, for shared_code_script.py."""
 
+from types import SimpleNamespace
+
 import torch.nn.functional as F
 from torch import nn
 
 CALLS = 0
 AUX = []
 MODE = None
+NOTES = SimpleNamespace(last=0.0)
 
 
 class Keeping(nn.Linear):
@@ -16,6 +19,7 @@ class Keeping(nn.Linear):
     def forward(self, x):
         global CALLS
         CALLS += 1
+        NOTES.last = x.sum().item()
         self.aux.append(x.square().mean())
         return super().forward(x)
 

@@ -1,6 +1,9 @@
 """Processes that somebody else started, as torchrun does, and that do not all do the same."""
 
+import subprocess
+import sys
 import tempfile
+import threading
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -72,6 +75,41 @@ def saving_on_one_process_stops_and_keeps_both_parts(rank, model, x):
     torch.testing.assert_close(pipeline.state_dict(), trained)
 
 
+def freezing_on_one_process_before_the_first_step_stops(rank, model, x):
+    model[1].requires_grad_(rank != 0)
+    with (
+        pytest.raises(bl.MismatchError, match="0 has changed a weight"),
+        pipeline_of(model) as pipeline,
+    ):
+        pipeline.step(x, x)
+
+
+def an_error_between_steps_on_one_process_loses_nothing(rank, model, x):
+    with pytest.raises(RuntimeError if rank else OSError), pipeline_of(model) as pipeline:
+        pipeline.step(x, x)
+        trained = pipeline.state_dict()
+        if rank == 0:
+            raise OSError("the log is full")
+        pipeline.step(x, x)
+    torch.testing.assert_close(pipeline.state_dict(), trained)
+
+
+def what_one_process_cannot_send_is_refused_on_all(rank, model, x):
+    with pipeline_of(model) as pipeline:
+        pipeline.step(x, x)
+        if rank == 0:
+            model[0].lock = threading.Lock()
+        with pytest.raises(ValueError, match="cannot be sent"):
+            pipeline.step(x, x)
+
+
+def an_error_on_all_leaves_room_for_another_pipeline(rank, model, x):
+    with pytest.raises(ValueError, match="LBFGS"):
+        bl.Pipeline(model, F.mse_loss, sized("1f1b", 2, 2), torch.optim.LBFGS).step(x, x)
+    with pipeline_of(model) as pipeline:
+        assert pipeline.step(x, x).loss > 0
+
+
 def inference_mode_leaves_no_mark(rank, model, x):
     with pipeline_of(model) as pipeline:
         with torch.inference_mode():
@@ -91,6 +129,32 @@ def test_processes_that_differ_are_stopped_and_lose_nothing(tmp_path):
         changing_the_loss_on_one_process_stops,
         a_log_a_cache_and_a_note_on_one_process_are_no_fault,
         saving_on_one_process_stops_and_keeps_both_parts,
+        freezing_on_one_process_before_the_first_step_stops,
+        an_error_between_steps_on_one_process_loses_nothing,
+        what_one_process_cannot_send_is_refused_on_all,
+        an_error_on_all_leaves_room_for_another_pipeline,
         inference_mode_leaves_no_mark,
     ]
     check_each(check, cases)
+
+
+RETRYING = """
+import torch, bubblelab as bl
+from bubblelab.runtime.processes import torchrun
+
+torchrun.MEETING_SECONDS = 3
+for last in (lambda: open("missing"), lambda: torch.nn.Linear(5, 5)):
+    try:
+        x, schedule = torch.ones(8, 5), bl.schedule("1f1b", 2, 2)
+        bl.run_step([torch.nn.Linear(5, 5), last], x, x, torch.nn.MSELoss(), schedule)
+    except FileNotFoundError:
+        pass
+"""
+
+
+@pytest.mark.slow
+def test_a_process_that_failed_alone_and_tries_again_does_not_wait_for_ever(tmp_path):
+    (tmp_path / "script.py").write_text(RETRYING)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    done = subprocess.run([*torchrun, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert done.returncode and "the others are still inside that call" in done.stderr

@@ -1,5 +1,6 @@
 """Outputs come back whole, in the order of the samples."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -110,3 +111,19 @@ def test_a_layer_that_works_only_without_gradients_can_predict():
     model, x = nn.Sequential(nn.Linear(3, 3), ToNumpy()), torch.randn(4, 3)
     with bl.Pipeline(model, F.mse_loss, sized("gpipe", 1, 2)) as pipeline, torch.no_grad():
         torch.testing.assert_close(pipeline.predict(x), model(x))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_output_with_slots_comes_back_whole(frozen):
+    @dataclasses.dataclass(slots=True, frozen=frozen)
+    class Output:
+        rows: torch.Tensor
+
+    class Last(torch.nn.Module):
+        def forward(self, x):
+            return Output(2 * x)
+
+    x = torch.randn(4, 5)
+    with bl.Pipeline([torch.nn.Identity(), Last()], lambda out, y: 0, bl.schedule("1f1b", 2, 2)) as pipeline:
+        output = pipeline.predict(x)
+    assert type(output) is Output and torch.equal(output.rows, 2 * x)

@@ -22,6 +22,7 @@ SCHEDULE = sized("1f1b")
 SGD = partial(torch.optim.SGD, lr=0.1)
 AUXILIARY = []  # a worker imports this module, and so has a list of its own
 TOTAL = 0
+PER_THREAD = threading.local()
 
 
 class Layer(nn.Module):
@@ -69,6 +70,26 @@ def in_attributes():
     return layers, lambda out, y: F.mse_loss(out, y) + sum(getattr(each.inner, "extra", 0) for each in layers)
 
 
+def in_a_nonlocal():
+    extra = 0
+
+    def keep(f, x):
+        nonlocal extra
+        extra = f(x).square().mean()
+        return f(x)
+
+    return [Layer(keep), nn.Linear(5, 5)], lambda out, y: F.mse_loss(out, y) + extra
+
+
+def in_a_thread_local():
+    first = Layer(lambda f, x: setattr(PER_THREAD, "extra", f(x).square().mean()) or f(x))
+    return [first, nn.Linear(5, 5)], with_the_threads
+
+
+def with_the_threads(out, y):
+    return F.mse_loss(out, y) + vars(PER_THREAD).pop("extra", 0)
+
+
 def by_chance():
     first = Layer(lambda f, x: f(x) if torch.tensor(0.01).bernoulli() else x, Appending(5, 5))
     return [first, nn.Linear(5, 5)], with_the_list
@@ -80,6 +101,8 @@ SHARING = {
     "a global number": lambda: ([Adding(5, 5), nn.Linear(5, 5)], with_the_total),
     "a closure": in_a_closure,
     "attributes": in_attributes,
+    "a nonlocal": in_a_nonlocal,
+    "a thread's own": in_a_thread_local,
 }
 
 
@@ -114,6 +137,21 @@ def test_a_list_within_one_rank_and_a_cache_that_all_fill_alike_are_no_fault():
     scaled = [Layer(lambda f, x: f(x) * cache.setdefault(x.shape[1], torch.arange(5.0))) for _ in range(2)]
     result = bl.run_step(scaled, x, x, F.mse_loss, SCHEDULE)
     assert result.loss == pytest.approx(F.mse_loss(nn.Sequential(*scaled)(x), x).item())
+
+
+@pytest.mark.parametrize("make", [in_a_nonlocal, in_a_thread_local])
+def test_a_variable_that_the_last_layer_and_the_loss_share_is_no_fault(make):
+    (layers, loss_fn), x = make(), torch.randn(16, 5)
+    loss = bl.run_step(layers[::-1], x, x, loss_fn, SCHEDULE, reduction="mean").loss
+    assert loss == pytest.approx(loss_fn(nn.Sequential(*layers[::-1])(x), x).item(), abs=1e-10)
+
+
+def test_a_tensor_in_a_trained_weights_memory_stops():
+    layers, x = [nn.Linear(5, 5), nn.Linear(5, 5)], torch.randn(16, 5)
+    view = layers[1].weight.detach()
+    pipeline = bl.Pipeline(layers, lambda out, y: F.mse_loss(out @ view, y), SCHEDULE, SGD)
+    with pytest.raises(bl.MismatchError, match=r"shape \[5, 5\] lies in the memory"):
+        pipeline.step(x, x)
 
 
 def test_another_ranks_weight_that_the_loss_reads_without_a_gradient_stops():

@@ -13,6 +13,7 @@ Where the samples lie is not guessed. It is read from how the output grows when 
 import copy
 from collections.abc import Mapping
 from dataclasses import is_dataclass
+from operator import setitem
 from types import SimpleNamespace
 from typing import Any
 
@@ -67,7 +68,8 @@ def join(pieces: list[Any], dims: Dims, place: str = "output") -> Any:
         whole = copy.copy(first)
         for name, dim in dims.items():
             value = join([_field(piece, name) for piece in pieces], dim, f"{place}[{name!r}]")
-            (whole if isinstance(whole, Mapping) else vars(whole))[name] = value  # type: ignore[index]
+            put: Any = setitem if isinstance(whole, Mapping) else object.__setattr__  # it may be frozen
+            put(whole, name, value)
         return whole
     if any(len(piece) != len(dims) for piece in pieces):
         raise _cannot_join(place, f"the micro-batches gave the lengths {[len(piece) for piece in pieces]}")
@@ -79,12 +81,13 @@ def _fields(value: Any) -> Mapping[str, Any] | None:
     if isinstance(value, Mapping):
         return value
     if is_dataclass(value) or isinstance(value, SimpleNamespace) or flatten(value)[1]:
-        return getattr(value, "__dict__", None)
+        state = object.__getstate__(value)  # the attributes; or those and the slots
+        return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state  # type: ignore[return-value]
     return None
 
 
 def _field(value: Any, name: str) -> Any:
-    return value[name] if isinstance(value, Mapping) else vars(value)[name]
+    return value[name] if isinstance(value, Mapping) else getattr(value, name)
 
 
 def _require_same_names(values: list[Any], names: list[str], place: str) -> None:

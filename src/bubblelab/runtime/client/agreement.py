@@ -1,6 +1,7 @@
 """Under torchrun every process runs the script for itself. Stop all of them where they differ."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import nn
@@ -12,6 +13,7 @@ from .changes import Originals
 from .snapshots import AnyPool
 
 T = TypeVar("T")
+AFTER_ERROR = "its saved state, after an error"
 
 
 def require_same_call(pool: AnyPool, call: str, value: T) -> list[T]:
@@ -24,6 +26,24 @@ def require_same_call(pool: AnyPool, call: str, value: T) -> list[T]:
                 "the model, so all must make the same calls. To save on one, call state_dict() on all."
             )
     return list(values)
+
+
+def wait_for_all_to_fail(pool: AnyPool) -> None:
+    """A process that met no error goes on to its next call, and is stopped there by `require_same_call`."""
+    while any(call != AFTER_ERROR for call, _ in pool.gather((AFTER_ERROR, None))):
+        pass
+
+
+def on_all_or_none(pool: AnyPool, make: Callable[[], T]) -> T:
+    """A process that alone refused something would leave the others waiting."""
+    try:
+        made = make()
+    except ValueError as error:
+        pool.gather(str(error))
+        raise
+    if refusal := max(pool.gather("")):
+        raise ValueError(refusal)
+    return made
 
 
 def same_changes(pool: AnyPool, originals: Originals) -> list[list[Change]]:
@@ -47,9 +67,10 @@ def same_changes(pool: AnyPool, originals: Originals) -> list[list[Change]]:
 
 
 def require_no_stray_writes(pool: AnyPool, originals: Originals) -> None:
-    """Has a process loaded weights that their holder has not? With DDP, it is usual to load on rank 0 alone.
+    """Has a process loaded or frozen weights that their holder has not?
 
-    Values cannot tell, since processes with no common seed begin with different ones.
+    With DDP, it is usual to load on rank 0 alone. Values cannot tell, since processes with no common seed
+    begin with different ones.
     """
     processes = pool.gather(originals.writes())
     for process, writes in enumerate(processes):

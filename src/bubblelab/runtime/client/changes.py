@@ -94,22 +94,23 @@ class Originals:
         self.sent = list(self.found)
         places = [place for own in self.sent for place in [*own.places, *own.codes]]
         self.contents = {place: place.get() for place in places if isinstance(place, Contents)}
-        self.containers = [place.container for place in self.contents]
-        self.views = [view for container in self.containers if len(container) for view in _views(container)]
-        self.items = list(chain(*self.views))
-        self.lengths = list(map(len, self.containers))
+        self._list_contents()
         self.kinds = {place: type(place.owner) for place in self.contents if place.of_attributes}
         self.definitions = {each: each.get() for own in self.sent for each in own.definitions}
         self.variables = {place: place.get() for place in places if isinstance(place, Variable)}
         self.imported = [place for place in self.variables if is_imported(place)] if world_size() else []
+        self.lent_contents = [place for place in self.contents if id(place.owner) in self.lent]
         self.tensors = {p: _watched(p.get(), on_gpus) for p in places if isinstance(p, TensorPlace)}
         self.fingerprints = {place: _fingerprint(*each) for place, each in self.tensors.items()}
         _loaded.difference_update([place.owner for place in self.tensors if place.name])
         self.resets.watch([each for own in self.sent for each in own.objects.values()])
 
     def pass_over_forwards(self) -> None:
-        """Under torchrun the forwards set an imported module's variables here, and that is no change."""
+        """Under torchrun the forwards write to imported modules in this process, and that is no change."""
         self.variables.update((place, place.get()) for place in self.imported)
+        if any(map(self._change, self.lent_contents)):
+            self.contents.update((place, place.get()) for place in self.lent_contents)
+            self._list_contents()
 
     def have_changed(self) -> bool:
         """This is asked before every call, so it compares all containers at once."""
@@ -128,8 +129,14 @@ class Originals:
         return not sys.modules.keys().isdisjoint(self.sent[rank].awaited)
 
     def writes(self) -> list[list[int]]:
-        """By rank, how often each of its parameters has been written since it was made."""
-        return [[_version(each) for each in nn.ModuleList(own).parameters()] for own in self._modules()]
+        """By rank, for each parameter: how often it has been written since it was made, and is it frozen?"""
+        ranks = [nn.ModuleList(own).parameters() for own in self._modules()]
+        return [[count for p in own for count in (_version(p), not p.requires_grad)] for own in ranks]
+
+    def plain_tensors(self) -> list[Tensor]:
+        """Those that are no module's parameter or buffer."""
+        places = [place for own in self.found for place in own.places if isinstance(place, TensorPlace)]
+        return list({p.key: p.owner for p in places if type(p.owner) is Tensor}.values())
 
     def have_other_parameters(self) -> bool:
         now = self._parameters()
@@ -157,6 +164,13 @@ class Originals:
             if _is_written(self.fingerprints[place], _fingerprint(*self.tensors[place]))
             or place.get() is not self.tensors[place][0]
         )
+
+    def _list_contents(self) -> None:
+        self.containers = [place.container for place in self.contents]
+        self.lengths = list(map(len, self.contents.values()))
+        filled = [place for place, contents in self.contents.items() if contents]
+        self.views = [view for place in filled for view in _views(place.container)]
+        self.items = [item for place in filled for view in _views(self.contents[place]) for item in view]
 
     def _search(self, part: object) -> Found:
         found = find_places((part, self.also), self.left_out)

@@ -4,7 +4,7 @@ from functools import partial
 
 from ..check.mismatch import MismatchError
 from ..training.rank import Rank
-from .agreement import require_same_call, same_changes
+from .agreement import on_all_or_none, require_same_call, same_changes
 from .workers import Workers
 
 
@@ -16,7 +16,9 @@ def send_changes(workers: Workers, call: str) -> bool:
     layers_changed, recipes_changed, any_resets = map(any, zip(*require_same_call(pool, call, own)))
     if recipes_changed:
         (changes,) = same_changes(pool, workers.recipes)
-        workers.call(Rank.take_recipes, parcel=workers.recipes.parcel(0, changes))
+        workers.call(
+            Rank.take_recipes, parcel=on_all_or_none(pool, partial(workers.recipes.parcel, 0, changes))
+        )
         workers.recipes.remember(on_gpus=bool(pool.hardware.gpus))
     if layers_changed:
         _send_layers(workers)
@@ -48,7 +50,7 @@ def _send_layers(workers: Workers) -> None:
             "pipeline, give the pipeline a copy.deepcopy of it."
         )
     ranks = [rank for rank, own in enumerate(changes) if own or originals.has_imported(rank)]
-    parcels = {rank: originals.parcel(rank, changes[rank]) for rank in ranks}
+    parcels = on_all_or_none(pool, lambda: {rank: originals.parcel(rank, changes[rank]) for rank in ranks})
     shared = originals.shared()
     workers.run(lambda rank: partial(Rank.take_changes, parcel=parcels.get(rank), shared=shared))
     originals.remember(on_gpus=bool(pool.hardware.gpus))

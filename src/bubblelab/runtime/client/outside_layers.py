@@ -1,7 +1,7 @@
 """What one process would run and a pipeline never sees, because it is given only the layers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -85,11 +85,12 @@ def require_detached(inputs: object) -> None:
             waiting += [child for child, _ in node.next_functions]
 
 
-def require_own_memory(layers: Sequence[Any]) -> None:
+def require_own_memory(layers: Sequence[Any], others: Iterable[Tensor] = ()) -> None:
     """In one process, updating a weight also moves whatever lies in its memory. Copies would drift apart."""
     model = nn.ModuleList(each if isinstance(each, nn.Module) else nn.Identity() for each in layers)
     by_storage = defaultdict(list)
-    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+    unnamed = [(f"A tensor of shape {list(each.shape)}", each) for each in others]
+    for name, tensor in [*model.named_parameters(), *model.named_buffers(), *unnamed]:
         if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and not tensor.is_meta:
             by_storage[tensor.untyped_storage()].append((name, tensor))
     for storage, tensors in by_storage.items():
@@ -102,7 +103,7 @@ def require_own_memory(layers: Sequence[Any]) -> None:
             if own.any():
                 raise MismatchError(
                     f"{name} lies in the memory of another weight, and the workers' copies would not. "
-                    "Remedy: give both layers the same nn.Parameter, and transpose it in the forward."
+                    "Remedy: clone it; or use the nn.Parameter, and transpose or detach that in the forward."
                 )
             own.fill_(tensor.requires_grad)
 

@@ -15,6 +15,7 @@ from ..training.gradients import total_grad
 from ..training.optimizer_state import OptimizerState
 from ..training.placement import build_layer
 from ..training.rank import Rank
+from .agreement import wait_for_all_to_fail
 from .workers import Workers
 
 T = TypeVar("T")
@@ -66,6 +67,7 @@ def _from_snapshot(workers: Workers, name: str, use: Callable[[int, Any], T]) ->
     pool, snapshots = workers.pool, workers.snapshots
     if pool is None:
         return []
+    wait_for_all_to_fail(pool)
     if len(set(pool.gather(snapshots.updates))) > 1:
         raise RuntimeError("The ranks' last snapshots are of different updates, so they make no one model.")
     if snapshots.updates < workers.updates:

@@ -1,6 +1,6 @@
 """A pipeline's processes as their caller sees them: start them, give them jobs, and end them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -14,11 +14,13 @@ from ..host.settings import current_autocast
 from ..options import Layer, Options
 from ..processes.failures import first_of, raised
 from ..processes.torchrun import start_pool
+from ..shipping.parcels import Parcel
 from ..shipping.search import classes_in
 from ..training.placement import ranks_of_layers
 from ..training.rank import Layout, Outcome, Rank
-from .agreement import require_no_stray_writes, require_same_call
+from .agreement import on_all_or_none, require_no_stray_writes, require_same_call
 from .changes import Originals, is_data_or_model
+from .outside_layers import require_own_memory
 from .snapshots import AnyPool, Snapshots
 
 T = TypeVar("T")
@@ -147,24 +149,20 @@ class Workers:
         self.originals = originals = Originals(
             [self._part(rank) for rank in range(stages)], also=self.batch_classes
         )
+        if options.optimizer:
+            require_own_memory(self.layers, originals.plain_tensors())
         shared = originals.shared()
         programs = order_transfers(self.schedule, options.pace)
         self.pool = pool = start_pool(stages, options.replicas, options.device)
         try:
             ranks = [process % stages for process in pool.local_ranks]
+            parcels: Iterable[Parcel] = (originals.parcel(rank, []) for rank in ranks)  # one at a time
             if len(ranks) < pool.ranks:
                 require_no_stray_writes(pool, originals)
+                parcels = on_all_or_none(pool, partial(list, parcels))
             builders = (
-                partial(
-                    Rank,
-                    originals.parcel(rank, []),
-                    recipes,
-                    shared,
-                    programs[rank],
-                    ranks_options,
-                    self.layout,
-                )
-                for rank in ranks
+                partial(Rank, parcel, recipes, shared, programs[rank], ranks_options, self.layout)
+                for rank, parcel in zip(ranks, parcels)
             )
             pool.build(builders, options.timeout, "A layer")
             for each in (originals, self.recipes):

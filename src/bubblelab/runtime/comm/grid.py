@@ -4,6 +4,7 @@ Process `replica * S + rank` is that rank of that replica, so the first replica'
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -11,7 +12,7 @@ import torch.distributed as dist
 groups_made: WeakKeyDictionary[dist.ProcessGroup, dict] = WeakKeyDictionary()  # by the default group
 
 
-def group_for(use: str, processes: Iterable[int] = (), backend: str | None = None) -> dist.ProcessGroup:
+def group_for(use: str, processes: Iterable[int] = (), **options: Any) -> dist.ProcessGroup:
     """Of these processes, or of all. Every process must call this, even one that is not in the group.
 
     Under torchrun the processes outlive a pipeline. A group has threads and sockets, so it is made once.
@@ -20,7 +21,7 @@ def group_for(use: str, processes: Iterable[int] = (), backend: str | None = Non
     made = groups_made.setdefault(dist.group.WORLD, {})
     members = tuple(processes)
     if (use, members) not in made:
-        made[use, members] = dist.new_group(list(members) or None, backend=backend)
+        made[use, members] = dist.new_group(list(members) or None, **options)
     return made[use, members]
 
 

@@ -6,13 +6,15 @@ import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from datetime import timedelta
 from typing import Any, Generic
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
 from ..comm.channel import all_gather
-from ..comm.grid import groups_made
+from ..comm.grid import group_for, groups_made
 from ..host.devices import asked_for, device, take_device
 from ..host.random_state import kept_random_state
 from ..shipping.classes import own_classes
@@ -20,6 +22,10 @@ from ..shipping.pickling import pickled
 from .failures import Failure
 from .joining import join
 from .pool import Answer, OnError, Pool, Resident
+
+MEETING_SECONDS = 120  # for all processes to come to the same point, after each has handled an error
+# By the default group: where they would meet, from such an error until they have.
+_unmet: WeakKeyDictionary[Any, dist.ProcessGroup] = WeakKeyDictionary()
 
 
 def world_size() -> int | None:
@@ -67,7 +73,9 @@ class TorchrunPool(Generic[Resident]):
             raise ValueError(
                 f"The schedule has {stages} stages{needed}, but {world_size()} processes were started."
             )
+        _meet_after_an_error()
         self.hardware, self.local_rank, self.group = join(device)
+        self.after_errors = group_for("errors", backend="gloo", timeout=timedelta(seconds=MEETING_SECONDS))
         if is_lead() and asked_for(device) == "auto" and torch.cuda.device_count():
             print(f"Running {ranks} ranks on {self.hardware}.", file=sys.stderr)
         self.ranks = ranks
@@ -76,15 +84,9 @@ class TorchrunPool(Generic[Resident]):
         self.name = uuid.uuid4().hex  # of the worker inside this process
 
     def build(self, builders: Iterable[Callable[[], Resident]], timeout: float | None, what: str) -> None:
-        refusal = ""
-        try:
-            (builder,) = (pickled(each, what) for each in builders)
-        except ValueError as error:  # the others would wait for this process
-            refusal = str(error)
-        if refusal := max(self.gather(refusal)):
-            raise ValueError(refusal)
+        (builder,) = builders
         with self._as_a_worker():
-            self.resident = pickle.loads(builder)()
+            self.resident = pickle.loads(pickled(builder, what))()
 
     def run(
         self,
@@ -101,7 +103,6 @@ class TorchrunPool(Generic[Resident]):
                 answer = pickled(pickle.loads(function)(self.resident), "The result")
             return [pickle.loads(each) for each in self.gather(answer)]
         except BaseException as error:
-            groups_made.clear()  # messages of this job may still be on their way
             with closing(self):
                 if on_error:
                     on_error(error)
@@ -115,6 +116,7 @@ class TorchrunPool(Generic[Resident]):
             return [Failure.of(error)]
 
     def gather(self, own: Answer) -> list[Answer]:
+        _meet_after_an_error()
         return all_gather(own, self.group)
 
     def close(self) -> None:
@@ -130,4 +132,22 @@ class TorchrunPool(Generic[Resident]):
             torch.inference_mode(False),
             own_classes(self.name),
         ):
-            yield
+            try:
+                yield
+            except BaseException:
+                groups_made.clear()  # messages of this job may still be on their way
+                _unmet[dist.group.WORLD] = self.after_errors
+                raise
+
+
+def _meet_after_an_error() -> None:
+    """If the error was this process's alone, the others are still in that job, and will never come."""
+    if dist.group.WORLD in _unmet:
+        try:
+            dist.barrier(_unmet[dist.group.WORLD])
+        except RuntimeError:
+            raise RuntimeError(
+                "An error has ended a pipeline's call on this process, and the others are still inside that "
+                "call. Let the script end, and start it again from a checkpoint."
+            ) from None
+        _unmet.clear()

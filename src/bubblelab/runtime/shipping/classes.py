@@ -30,14 +30,10 @@ def sparing_the_original(cls: type, reduced: Any) -> Any:
         return reduced
     _homes.setdefault(cls, os.getpid())
     make, arguments, state, *_, fill = reduced
-    return (
-        _find_or_make,
-        (issubclass(cls, Enum), make, *arguments),
-        (_here(), fill, state),
-        None,
-        None,
-        _fill_in,
-    )
+    is_enum = issubclass(cls, Enum)
+    if "__slots__" in vars(cls) and not is_enum:  # cloudpickle drops them, and its objects cannot come back
+        arguments[3]["__slots__"] = vars(cls)["__slots__"]
+    return _find_or_make, (is_enum, make, *arguments), (_here(), fill, state), None, None, _fill_in
 
 
 @contextmanager

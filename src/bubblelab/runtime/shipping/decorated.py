@@ -1,4 +1,4 @@
-"""Pickle what a decorator made of a function in a cell or a script: send the function, and decorate it again.
+"""Pickle wrappers, such as a cell's decorated function: send what they wrap, and wrap it again.
 
 Left alone, these would be sent by a name that no worker knows, or refused for a lock or a cache inside them.
 """
@@ -6,6 +6,7 @@ Left alone, these would be sent by a name that no worker knows, or refused for a
 import functools
 import gc
 import sys
+import threading
 import typing
 from collections.abc import Callable
 from types import FunctionType, MappingProxyType
@@ -30,6 +31,8 @@ def recipe(obj: Any) -> tuple | None:
         return functools.singledispatch, (obj.__wrapped__,), dict(obj.registry), None, None, _register
     if isinstance(obj, MappingProxyType):  # cloudpickle would copy the dict behind it, which may change
         return _read_only, tuple(gc.get_referents(obj))
+    if type(obj) is threading.local:
+        return threading.local, (), vars(obj)
     if isinstance(obj, np.vectorize):
         return object.__new__, (type(obj),), vars(obj) | {"_ufunc": {}}
     if isinstance(obj, typing.NewType) and not is_importable(obj):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .containers import flatten
 from .decorated import is_importable
 from .places import CODE, Found, Place, Variable
+from .search import find_places
 
 
 @dataclass
@@ -28,11 +29,11 @@ def is_imported(place: Place) -> bool:
 
 
 def lend(found: Found) -> dict[int, Loan]:
-    """The values of imported variables, but for layers and what holds them. Keep it while they are lent."""
+    """What imported variables lead to, unless that has layers in it. Keep the result while they are lent."""
     values = [place.get() for place in found.places if is_imported(place)]
-    values = [each for each in values if not isinstance(each, (*CODE, Tensor))]
-    own = [each for each in values if id(each) in found.objects and not _holds_weights(each)]
-    return {id(each): loans.setdefault(id(each), Loan(each)) for each in own}
+    own = [each for each in values if not isinstance(each, Tensor) and not _holds_weights(each)]
+    objects = find_places(own, left_out=lambda each: isinstance(each, (*CODE, Tensor))).objects
+    return {n: loans.setdefault(n, Loan(each)) for n, each in objects.items() if n in found.objects}
 
 
 def _holds_weights(value: object) -> bool:

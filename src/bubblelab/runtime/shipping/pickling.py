@@ -17,6 +17,10 @@ from .users_code import home_of, is_users
 
 
 class Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.cells: dict[int, Any] = {}  # those that the functions' copies get, by their originals' ids
+
     def reducer_override(self, obj: Any) -> Any:
         # Every step sends many of these, and each question below takes time.
         if isinstance(obj, tuple | range) or _is_ours(obj):
@@ -30,6 +34,12 @@ class Pickler(cloudpickle.Pickler):
             return self._dynamic_function_reduce(obj)
         reduced = recipe(obj) or super().reducer_override(obj)
         return sparing_the_original(obj, reduced) if isinstance(obj, type) else reduced
+
+    def _function_getnewargs(self, function: FunctionType) -> tuple:
+        """Functions that share a `nonlocal` variable must still share it. cloudpickle gives each its own."""
+        *arguments, empty_cells = super()._function_getnewargs(function)
+        pairs = zip(function.__closure__ or (), empty_cells or ())
+        return *arguments, tuple(self.cells.setdefault(id(cell), empty) for cell, empty in pairs) or None
 
 
 def _is_ours(obj: Any) -> bool:

@@ -6,6 +6,7 @@
 """
 
 import sys
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -93,7 +94,7 @@ class _Search:
                 return True
             if type(each) is str:
                 self.texts.add(each)
-            elif isinstance(each, (*CONTAINERS, np.ndarray)) or type(each).__dictoffset__ or _slots(each):
+            elif isinstance(each, (*CONTAINERS, np.ndarray)) or _has_attributes(each) or _slots(each):
                 new[id(each)] = each
             return isinstance(each, (*CODE, Tensor, np.ndarray))
 
@@ -227,7 +228,7 @@ def _places_in(objects: dict[int, Any]) -> Iterator[Place]:
         if is_dispatcher(each):
             yield Overloads((number, ""), each)
         is_bare = isinstance(each, (*CODE, Tensor, np.ndarray)) or type(each) is OrderedDict
-        if isinstance(each, nn.Parameter) or (type(each).__dictoffset__ and not is_bare):
+        if isinstance(each, nn.Parameter) or (_has_attributes(each) and not is_bare):
             yield Contents((number, "__dict__"), each, of_attributes=True)
         if isinstance(each, nn.Module):
             for name, tensor in [*each.named_parameters(recurse=False), *each.named_buffers(recurse=False)]:
@@ -236,6 +237,10 @@ def _places_in(objects: dict[int, Any]) -> Iterator[Place]:
     for number, each in objects.items():
         if isinstance(each, Tensor | np.ndarray) and number not in registered:
             yield TensorPlace((number, ""), each)
+
+
+def _has_attributes(value: object) -> bool:
+    return bool(type(value).__dictoffset__) or type(value) is threading.local
 
 
 def _is_setting(member: object) -> bool:
