@@ -4,9 +4,11 @@ import argparse
 import dataclasses
 import enum
 import functools
+import logging
 import os
 import threading
 import time
+from typing import NamedTuple
 
 import pytest
 import shared_code_layers as imported
@@ -18,6 +20,8 @@ import bubblelab as bl
 
 FACTOR = 1.0
 LOSSES = []
+LOG = logging.getLogger("script")
+LOG.setLevel(logging.ERROR if os.environ.get("RANK") == "1" else logging.INFO)
 SETTINGS = argparse.Namespace(seconds=0.02, count=0)
 
 
@@ -25,10 +29,15 @@ class Mode(enum.Enum):
     DOUBLE = 1
 
 
-@dataclasses.dataclass
+class Tag(NamedTuple):
+    text: str
+
+
+@dataclasses.dataclass(slots=True)
 class Box:
     x: torch.Tensor
     mode: Mode = Mode.DOUBLE
+    tag: Tag = Tag("plain")
 
 
 @functools.singledispatch
@@ -60,6 +69,7 @@ class Appending(nn.Linear):
 
 class Slow(nn.Linear):
     def forward(self, x):
+        LOG.debug("a forward")
         time.sleep(SETTINGS.seconds)
         return super().forward(x)
 

@@ -5,6 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sized
 from itertools import chain
+from logging import Logger
 from operator import is_, length_hint
 from typing import Any, NamedTuple
 
@@ -86,7 +87,8 @@ class Originals:
         holders = defaultdict(set)
         for rank, own in enumerate(self.found):
             for place in own.places:
-                holders[place.key].add(rank)
+                if not isinstance(place.owner, Logger):  # each process has its own, set up in its own way
+                    holders[place.key].add(rank)
         return {key: ranks for key, ranks in holders.items() if len(ranks) > 1}
 
     def remember(self, on_gpus: bool) -> None:

@@ -31,7 +31,7 @@ def sparing_the_original(cls: type, reduced: Any) -> Any:
     _homes.setdefault(cls, os.getpid())
     make, arguments, state, *_, fill = reduced
     is_enum = issubclass(cls, Enum)
-    if "__slots__" in vars(cls) and not is_enum:  # cloudpickle drops them, and its objects cannot come back
+    if vars(cls).get("__slots__") and not is_enum:  # cloudpickle drops them, and its objects cannot come back
         arguments[3]["__slots__"] = vars(cls)["__slots__"]
     return _find_or_make, (is_enum, make, *arguments), (_here(), fill, state), None, None, _fill_in
 
