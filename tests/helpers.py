@@ -14,6 +14,7 @@ from bubblelab.schedules.catalog import CATALOG
 
 ROOT = Path(__file__).parents[1]
 NAMES = list(CATALOG)
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]  # Python's arguments
 
 
 def sized(name, stages=2, microbatches=4):

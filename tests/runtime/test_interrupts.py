@@ -8,7 +8,7 @@ import time
 
 import pytest
 import torch
-from helpers import assert_gone
+from helpers import TORCHRUN, assert_gone
 from jupyter_client.manager import start_new_kernel
 
 from bubblelab.apps.checkpoint import load
@@ -98,9 +98,7 @@ def test_the_first_interrupt_waits_for_the_outermost_block_and_the_second_does_n
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "launcher", [[], ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]]
-)
+@pytest.mark.parametrize("launcher", [[], TORCHRUN])
 def test_a_script_finishes_its_update_and_says_where_the_weights_are(start, tmp_path, launcher):
     script = start(*launcher, "train.py")
     worker = waiting_worker(tmp_path)
@@ -123,7 +121,7 @@ def batches():
 sgd ="""
     fit = TRAIN.replace("itertools.repeat((torch.ones(2), torch.ones(2)))", "batches()")
     (tmp_path / "fails.py").write_text(fit.replace("\nsgd =", loader))
-    script = start("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "fails.py")
+    script = start(*TORCHRUN, "fails.py")
     assert script.wait(PATIENCE) != 0
     assert saved_biases(tmp_path) == {"0.bias": 1, "1.bias": 1}
     assert "names a folder of its own" in (tmp_path / "errors").read_text()

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import sized
+from helpers import TORCHRUN, sized
 from torch import nn
 
 import bubblelab as bl
@@ -260,9 +260,7 @@ assert Output(1).scaled() == 7 and len(set(losses)) == 4
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "launcher", [[], ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]]
-)
+@pytest.mark.parametrize("launcher", [[], TORCHRUN])
 def test_the_methods_of_batches_and_outputs_see_the_callers_variables(kept, tmp_path, launcher):
     (tmp_path / "script.py").write_text(SCRIPT)
     subprocess.run([sys.executable, *launcher, tmp_path / "script.py"], check=True, timeout=200)
@@ -273,7 +271,7 @@ def test_the_methods_of_batches_and_outputs_see_the_callers_variables(kept, tmp_
 def test_a_script_means_the_same_however_its_processes_are_started(way, monkeypatch):
     if way == "launch":
         monkeypatch.setenv("INSIDE_LAUNCH", "1")
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"] * (way == "torchrun")
+    launcher = TORCHRUN * (way == "torchrun")
     script = Path(__file__).with_name("shared_code_script.py")
     subprocess.run([sys.executable, *launcher, script], check=True, timeout=200)
 

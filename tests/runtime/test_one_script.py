@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import mlp, sized
+from helpers import TORCHRUN, mlp, sized
 from one_launch import check_each
 from torch import nn
 
@@ -155,6 +155,7 @@ for last in (lambda: open("missing"), lambda: torch.nn.Linear(5, 5)):
 @pytest.mark.slow
 def test_a_process_that_failed_alone_and_tries_again_does_not_wait_for_ever(tmp_path):
     (tmp_path / "script.py").write_text(RETRYING)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    done = subprocess.run([*torchrun, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    done = subprocess.run(
+        [sys.executable, *TORCHRUN, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=200
+    )
     assert done.returncode and "the others are still inside that call" in done.stderr

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import TORCHRUN
 from torch import nn
 
 import bubblelab as bl
@@ -132,8 +133,9 @@ with bl.Pipeline(ours, F.mse_loss, SCHEDULE) as pipeline:
 @pytest.mark.slow
 def test_resets_under_torchrun(tmp_path, request):
     (tmp_path / "script.py").write_text(SCRIPT)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    subprocess.run([*torchrun, tmp_path / "script.py", request.path.parent], check=True, timeout=200)
+    subprocess.run(
+        [sys.executable, *TORCHRUN, tmp_path / "script.py", request.path.parent], check=True, timeout=200
+    )
 
 
 @pytest.mark.slow

@@ -66,9 +66,9 @@ def join(pieces: list[Any], dims: Dims, place: str = "output") -> Any:
     if isinstance(dims, Mapping):
         _require_same_names(pieces, list(dims), place)
         whole = copy.copy(first)
+        put: Any = setitem if isinstance(whole, Mapping) else object.__setattr__  # it may be frozen
         for name, dim in dims.items():
             value = join([_field(piece, name) for piece in pieces], dim, f"{place}[{name!r}]")
-            put: Any = setitem if isinstance(whole, Mapping) else object.__setattr__  # it may be frozen
             put(whole, name, value)
         return whole
     if any(len(piece) != len(dims) for piece in pieces):

@@ -77,7 +77,7 @@ def _watch(runner: Runner, microbatch: Microbatch, with_loss: bool, noiseless: b
     )
     untrained = [list(each.shape) for each in others if id(each) in watcher.used or each.grad is not None]
     held = [
-        Held(_name(place), new, new != old, model.holders[place.key])
+        Held(_name(place), new, new != old, runner.holders[place.key])
         for place, old, new in zip(model.shared, before, after)
     ]
 

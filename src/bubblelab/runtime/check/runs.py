@@ -42,7 +42,6 @@ class Model(NamedTuple):
     stages: dict[int, nn.Module]
     loss_fn: Any  # None, but on the last virtual stage
     shared: list[Place]  # the places of which other ranks have a copy too
-    holders: Holders
 
 
 class Conditions(NamedTuple):
@@ -107,6 +106,7 @@ class Runner:
     options: Options
     training: bool
     autocast: torch.dtype | None
+    holders: Holders  # of the model's shared places
     moving_buffers: Sequence[str] = ()  # those that a forward writes to
 
     def run(self, microbatches: Sequence[Microbatch], shares: Sequence[Share], how: Conditions) -> Run:

@@ -49,6 +49,8 @@ def on_all_or_none(pool: AnyPool, make: Callable[[], T]) -> T:
 def same_changes(pool: AnyPool, originals: Originals) -> list[list[Change]]:
     """Weights and settings must change on all. A log or a cache is each process's own affair."""
     changes = originals.changes()
+    if len(pool.local_ranks) == pool.ranks:  # there is no other caller
+        return changes
     namespaces = {id(place.container) for place in originals.contents if place.of_attributes}
     own = Counter(
         what

@@ -78,8 +78,9 @@ class Originals:
 
     def take_resets(self) -> list[Parcel]:
         """By rank. Send them after any changes, whose objects they may use."""
-        parcels = [parcel_of_resets(self.resets.pending(), own) for own in self.sent]
-        self.resets.seen.clear()
+        resets = self.resets.pending()
+        parcels = [parcel_of_resets(resets, own) for own in self.sent]
+        resets.clear()
         return parcels
 
     def shared(self) -> Holders:

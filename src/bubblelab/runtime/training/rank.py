@@ -248,10 +248,8 @@ class Rank:
     def _checker(self, training: bool, autocast: Autocast) -> Checker:
         if (training, autocast) not in self.checkers:
             shared = self.copy.places(self.shared)
-            model = Model(
-                self.weights.model, dict(self.part.stages), self.options.loss_fn, shared, self.shared
-            )
-            runner = Runner(self.part, model, self.options, training, autocast)
+            model = Model(self.weights.model, dict(self.part.stages), self.options.loss_fn, shared)
+            runner = Runner(self.part, model, self.options, training, autocast, self.shared)
             self.checkers[training, autocast] = Checker(runner)
         return self.checkers[training, autocast]
 
