@@ -16,7 +16,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import bubblelab as bl
-from bubblelab.runtime.client.changes import Originals, is_data_or_model
+from bubblelab.runtime.client.changes import Originals
+from bubblelab.runtime.client.outside_layers import require_own_memory
+from bubblelab.runtime.client.recipes import is_data_or_model
 from bubblelab.runtime.shipping.parcels import Copy
 from bubblelab.runtime.shipping.pickling import pickled
 
@@ -251,10 +253,10 @@ def test_weights_in_one_memory_are_refused_unless_they_lie_apart():
     first, second = nn.Linear(4, 4), nn.Linear(4, 4)
     flat = torch.zeros(4, 8)
     first.weight, second.weight = nn.Parameter(flat[:, :4]), nn.Parameter(flat[:, 4:])
-    bl.Pipeline([first, second], F.mse_loss, SCHEDULE, SGD)
+    require_own_memory([first, second], [])
     second.weight = nn.Parameter(first.weight.T)
     with pytest.raises(bl.MismatchError, match="1.weight lies in the memory of another"):
-        bl.Pipeline([first, second], F.mse_loss, SCHEDULE, SGD)
+        bl.Pipeline([first, second], F.mse_loss, SCHEDULE, SGD).step(flat[:, :4], flat[:, :4])
 
 
 @pytest.mark.slow
@@ -302,6 +304,14 @@ def test_the_data_that_a_scheduler_measures_is_not_watched():
     loader.dataset.tensors[0][0] = texts[0] = 2
     assert not originals.have_changed()
     rate[0] = 0.5
+    assert originals.have_changed()
+
+
+@pytest.mark.parametrize("table", [[1.0] * 2000, np.ones(2000)], ids=["list", "array"])
+def test_a_long_table_of_rates_is_watched(table):
+    originals = Originals([({}, lambda step: table[step])], left_out=is_data_or_model)
+    originals.remember(on_gpus=False)
+    table[7] = 0.0
     assert originals.have_changed()
 
 

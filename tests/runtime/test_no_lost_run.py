@@ -4,6 +4,7 @@ import copy
 import os
 import signal
 import time
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -119,6 +120,34 @@ def test_one_of_pytorchs_optimizers_that_refuses_a_gradient_moves_nothing():
         assert_close(pipeline.state_dict(), model.state_dict(), tolerance=0)
 
 
+def test_objects_of_a_cells_own_classes_are_kept_too():
+    @dataclass
+    class Note:
+        number: int
+
+    class Noting(nn.Linear):
+        def get_extra_state(self):
+            return Note(1)
+
+    class Projecting(torch.optim.SGD):
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                self.state[each]["projector"] = Note(2)
+            super().step()
+
+    def optimizer(parameters):
+        return Projecting([{"params": parameters, "decay": lambda step: 3 * step}], lr=0.1)
+
+    pipeline = bl.Pipeline([nn.Linear(5, 5), Noting(5, 5)], F.mse_loss, sized("1f1b"), optimizer)
+    with pytest.raises(KeyError), pipeline:
+        _, weights, _ = trained(pipeline, 2)
+        raise KeyError
+    after = pipeline.state_dict()
+    assert after.pop("1._extra_state") == weights.pop("1._extra_state") == Note(1)
+    assert_close(after, weights, tolerance=0)
+    assert pipeline.optimizer_state()["1.bias"] == {"projector": Note(2)}
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -154,8 +183,6 @@ def test_snapshots_come_within_five_minutes_and_take_under_two_per_cent_if_they_
             taken.append(updates * step)
 
     class Pool:
-        local_ranks = [0]
-
         def gather(self, own):
             return [seconds]
 

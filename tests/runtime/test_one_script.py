@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,6 +63,24 @@ def a_log_a_cache_and_a_note_on_one_process_are_no_fault(rank, model, x):
             settings.factor = 2.0
         with pytest.raises(bl.MismatchError, match="Process 0 has changed `factor` of a SimpleNamespace"):
             pipeline.backward(x, x)
+
+
+def constants_that_differ_stop_and_weights_that_differ_do_not(rank, model, x):
+    torch.manual_seed(rank)
+    model = nn.Sequential(*mlp(2))
+    model[0].register_buffer("saved", torch.randn(5))
+    model[0].cache = x if rank == 0 else None
+    weights = np.ones(5)
+    with pipeline_of(model, lambda out, y: F.mse_loss(out * torch.tensor(weights), y)) as pipeline:
+        pipeline.step(x, x)
+        weights[0] = rank
+        weights[1] = 2
+        for _ in range(2):
+            with pytest.raises(bl.MismatchError, match=r"shape \[5\], whose numbers differ"):
+                pipeline.step(x, x)
+    model[1].projection = torch.randn(5, 3)
+    with pytest.raises(bl.MismatchError, match=r"shape \[5, 3\], whose numbers differ"):
+        pipeline_of(model).step(x, x)
 
 
 def saving_on_one_process_stops_and_keeps_both_parts(rank, model, x):
@@ -128,6 +147,7 @@ def test_processes_that_differ_are_stopped_and_lose_nothing(tmp_path):
         each_may_load_its_own_layers,
         changing_the_loss_on_one_process_stops,
         a_log_a_cache_and_a_note_on_one_process_are_no_fault,
+        constants_that_differ_stop_and_weights_that_differ_do_not,
         saving_on_one_process_stops_and_keeps_both_parts,
         freezing_on_one_process_before_the_first_step_stops,
         an_error_between_steps_on_one_process_loses_nothing,

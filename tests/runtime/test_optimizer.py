@@ -180,9 +180,23 @@ class Lookahead(torch.optim.Optimizer):
                 p.copy_(slow.lerp_(p, 0.5))
 
 
+class RowWise(torch.optim.Optimizer):
+    """Its state is not shaped like its parameters, as Shampoo's is not, and it counts as MADGRAD does."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        self.state["k"] = self.state.get("k", torch.zeros(1)) + 1
+        for p in self.param_groups[0]["params"]:
+            sketch = self.state[p].setdefault("sketch", torch.ones_like(p[:2]))
+            p -= self.param_groups[0]["lr"] * p.grad / sketch.add_(p.grad[:2] ** 2).mean() / self.state["k"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [muon_and_adamw, Both, Lookahead])
-def test_several_optimizers_as_a_list_or_in_a_wrapper_train_and_resume(make):
+@pytest.mark.parametrize("make", [muon_and_adamw, Both, Lookahead, RowWise])
+def test_a_list_a_wrapper_and_an_optimizer_of_ones_own_train_and_resume(make):
     layers, x = [*mlp(2), nn.LayerNorm(5)], torch.randn(8, 5)  # the third rank has nothing for Muon
     model = copy.deepcopy(nn.Sequential(*layers))
     made = make(model.parameters())

@@ -1,6 +1,7 @@
 """Copies of a model or a loss that a check may run, leaving the original as it was."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -25,9 +26,16 @@ class Copier(Generic[T]):
         values = [variable.get() for variable in self.variables]
         self.structure, self.found = flatten((value, values), lambda each: isinstance(each, (Tensor, *CODE)))
 
-    def copy(self, at_least: torch.dtype | None = None) -> "ScratchCopy[T]":
-        """It has buffers, counters and gradients of its own. Its numbers are `at_least` that wide."""
-        found = [_copied(each, at_least) if isinstance(each, Tensor) else each for each in self.found]
+    def copy(
+        self, at_least: torch.dtype | None = None, instead: Mapping[int, Tensor] = {}
+    ) -> "ScratchCopy[T]":
+        """It has buffers, counters and gradients of its own. Its numbers are `at_least` that wide.
+
+        `instead` has what is to stand for some of the tensors, by their ids.
+        """
+        found = [
+            _copied(each, at_least, instead) if isinstance(each, Tensor) else each for each in self.found
+        ]
         value, values = unflatten(self.structure, found)
         tensors = [each for each in found if isinstance(each, Tensor)]
         return ScratchCopy(value, tensors, OtherValues(zip(self.variables, values)))
@@ -59,7 +67,9 @@ def is_small(parameter: Tensor) -> bool:
     return nn.parameter.is_lazy(parameter) or parameter.numel() <= SMALL
 
 
-def _copied(tensor: Tensor, at_least: torch.dtype | None) -> Tensor:
+def _copied(tensor: Tensor, at_least: torch.dtype | None, instead: Mapping[int, Tensor]) -> Tensor:
+    if id(tensor) in instead:
+        return instead[id(tensor)]
     if nn.parameter.is_lazy(tensor):
         return copy.deepcopy(tensor)
     values = widened(tensor.detach(), at_least)

@@ -49,7 +49,7 @@ def on_all_or_none(pool: AnyPool, make: Callable[[], T]) -> T:
 def same_changes(pool: AnyPool, originals: Originals) -> list[list[Change]]:
     """Weights and settings must change on all. A log or a cache is each process's own affair."""
     changes = originals.changes()
-    if len(pool.local_ranks) == pool.ranks:  # there is no other caller
+    if not pool.has_other_callers:
         return changes
     namespaces = {id(place.container) for place in originals.contents if place.of_attributes}
     own = Counter(
@@ -79,6 +79,21 @@ def require_no_stray_writes(pool: AnyPool, originals: Originals) -> None:
         for rank, own in enumerate(writes):
             if any(ours > holders for ours, holders in zip(own, processes[rank][rank])):
                 raise _only_some("a weight", process, rank)
+
+
+def require_same_constants(pool: AnyPool, originals: Originals) -> None:
+    """With no common seed each draws its own. Weights may differ, since `state_dict` brings those back.
+
+    A tensor that only some processes have is a cache or a log.
+    """
+    first, *others = pool.gather(originals.constants())
+    for process, theirs in enumerate(others, 1):
+        for shape in {shape for shape, _ in first - theirs} & {shape for shape, _ in theirs - first}:
+            raise MismatchError(
+                f"A layer or the loss holds a tensor or an array of shape {list(shape)}, whose numbers "
+                f"differ between processes 0 and {process}. Remedy: seed torch and NumPy alike on all, "
+                "before you make it; or register it as a layer's buffer."
+            )
 
 
 def _weights_and_settings(place: Place, new: Any, originals: Originals, names: frozenset[str]) -> list[str]:

@@ -3,16 +3,15 @@
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable
 from itertools import chain
 from logging import Logger
-from operator import is_, length_hint
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
 from xxhash import xxh3_64_intdigest
 
 from ..processes.torchrun import world_size
@@ -26,7 +25,6 @@ from ..shipping.users_code import users_classes
 from .data_writes import counter_of
 from .resets import Resets
 
-MOST_ITEMS = 1000  # in a container of settings
 SAMPLED = 2**12  # numbers of each tensor, at least. Reading them all would take longer than a step on GPUs.
 INTEGERS = {1: torch.int8, 2: torch.int16}  # stand in for the narrow floats that NumPy lacks
 _loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # by load_state_dict, since they were last sent
@@ -60,7 +58,7 @@ class Originals:
         self.also = also
         self.lent: dict[int, Loan] = {}
         with pickling_errors(what):
-            self.found = [self._search(part) for part in parts]
+            self.found = [self.search(part) for part in parts]
         self.sent = [Found([], {})] * len(parts)
         self.parameters = self._parameters()
         objects = [each for own in self.found for each in own.objects.values()]
@@ -69,11 +67,18 @@ class Originals:
         self.resets = Resets()
         self.release = weakref.finalize(self, _release, hooks, self.resets)
 
+    def search(self, part: object) -> Found:
+        found = find_places((part, self.also), self.left_out)
+        if world_size():
+            name_alike(users_classes(found.objects.values()))
+            self.lent |= lend(found)
+        return found
+
     def parcel(self, rank: int, changes: list[Change]) -> Parcel:
         """It holds only what that rank has not been sent."""
         with pickling_errors(self.what):
             if changes or self.has_imported(rank):
-                self.found[rank] = self._search(self.parts[rank])
+                self.found[rank] = self.search(self.parts[rank])
             return make_parcel(self.parts[rank], self.found[rank], changes, self.sent[rank], self.lent)
 
     def take_resets(self) -> list[Parcel]:
@@ -141,6 +146,14 @@ class Originals:
         places = [place for own in self.found for place in own.places if isinstance(place, TensorPlace)]
         return list({p.key: p.owner for p in places if type(p.owner) is Tensor}.values())
 
+    def constants(self) -> set[tuple[tuple[int, ...], int]]:
+        """The shape and the checksum of each tensor or array that the layers' state_dict leaves out."""
+        saved = nn.ModuleList(chain(*self._modules())).state_dict(keep_vars=True)
+        weights = set(map(id, saved.values()))
+        tensors = [p.get() for own in self.found for p in own.places if isinstance(p, TensorPlace)]
+        arrays = [_watched(each, sampled=False)[1] for each in tensors if id(each) not in weights]
+        return {(a.shape, _checksum(a)) for a in arrays if a.size > 1 and not a.dtype.hasobject}
+
     def have_other_parameters(self) -> bool:
         now = self._parameters()
         return len(now) != len(self.parameters) or any(a != b[: len(a)] for a, b in zip(self.parameters, now))
@@ -175,13 +188,6 @@ class Originals:
         self.views = [view for place in filled for view in _views(place.container)]
         self.items = [item for place in filled for view in _views(self.contents[place]) for item in view]
 
-    def _search(self, part: object) -> Found:
-        found = find_places((part, self.also), self.left_out)
-        if world_size():
-            name_alike(users_classes(found.objects.values()))
-            self.lent |= lend(found)
-        return found
-
     def _change(self, place: Place) -> Change | None:
         if isinstance(place, Variable):
             return None if place.get() is self.variables[place] else (place, place.get())
@@ -214,13 +220,6 @@ class Originals:
         return [(id(p),) if nn.parameter.is_lazy(p) else (id(p), p.dtype, p.shape) for p in parameters]
 
 
-def is_data_or_model(value: object) -> bool:
-    """An optimizer's function may take a loader's length or a model's names. Watching those is slow."""
-    if isinstance(value, DataLoader | Dataset | nn.Module):
-        return True
-    return isinstance(value, Sized) and length_hint(value) > MOST_ITEMS
-
-
 def _views(container: Any) -> tuple[Iterable, ...]:
     """All that it holds, now and later."""
     return (dict.keys(container), dict.values(container)) if isinstance(container, dict) else (container,)
@@ -239,8 +238,12 @@ def _watched(tensor: Any, sampled: bool) -> tuple[Any, np.ndarray, Tensor | None
     return tensor, array, counter_of(tensor) if isinstance(tensor, nn.Parameter) else None
 
 
+def _checksum(numbers: np.ndarray) -> int:
+    return xxh3_64_intdigest(numbers.ravel("K"))  # type: ignore[arg-type]
+
+
 def _fingerprint(tensor: Any, numbers: np.ndarray, counter: Tensor | None) -> Fingerprint:
-    checksum = xxh3_64_intdigest(numbers.ravel("K"))  # type: ignore[arg-type]
+    checksum = _checksum(numbers)
     if isinstance(tensor, np.ndarray):
         return Fingerprint(0, 0, checksum, False)
     address = tensor.data_ptr() if numbers.size else 0

@@ -4,7 +4,7 @@ from functools import partial
 
 from ..check.mismatch import MismatchError
 from ..training.rank import Rank
-from .agreement import on_all_or_none, require_same_call, same_changes
+from .agreement import on_all_or_none, require_same_call, require_same_constants, same_changes
 from .workers import Workers
 
 
@@ -14,17 +14,21 @@ def send_changes(workers: Workers, call: str) -> bool:
     has_resets = workers.originals.resets.pending() or workers.recipes.resets.pending()
     own = workers.originals.have_changed(), workers.recipes.have_changed(), bool(has_resets)
     layers_changed, recipes_changed, any_resets = map(any, zip(*require_same_call(pool, call, own)))
-    if recipes_changed:
-        (changes,) = same_changes(pool, workers.recipes)
-        workers.call(
-            Rank.take_recipes, parcel=on_all_or_none(pool, partial(workers.recipes.parcel, 0, changes))
-        )
-        workers.recipes.remember(on_gpus=bool(pool.hardware.gpus))
     if layers_changed:
         _send_layers(workers)
+    if recipes_changed:
+        _send_recipes(workers)
     if any_resets:
         _send_resets(workers)
     return layers_changed
+
+
+def _send_recipes(workers: Workers) -> None:
+    pool = workers.started()
+    (changes,) = same_changes(pool, workers.recipes)
+    parcels = on_all_or_none(pool, partial(workers.recipes.parcels, changes, workers.originals))
+    workers.run(lambda rank: partial(Rank.take_recipes, parcel=parcels[rank]))
+    workers.recipes.remember(on_gpus=bool(pool.hardware.gpus))
 
 
 def _send_resets(workers: Workers) -> None:
@@ -51,6 +55,8 @@ def _send_layers(workers: Workers) -> None:
         )
     ranks = [rank for rank, own in enumerate(changes) if own or originals.has_imported(rank)]
     parcels = on_all_or_none(pool, lambda: {rank: originals.parcel(rank, changes[rank]) for rank in ranks})
+    if pool.has_other_callers and workers.options.check:
+        require_same_constants(pool, originals)
     shared = originals.shared()
     workers.run(lambda rank: partial(Rank.take_changes, parcel=parcels.get(rank), shared=shared))
     originals.remember(on_gpus=bool(pool.hardware.gpus))

@@ -15,6 +15,7 @@ from ..check.mismatch import MismatchError
 from ..host.random_state import kept_random_state
 from ..processes.torchrun import world_size
 from ..shipping.containers import flatten
+from ..training.placement import modules_of
 
 OWN_LAYER = "Remedy: make that a layer of its own."
 
@@ -25,8 +26,7 @@ class OutsideLayers:
     def __init__(self, model: object, layers: Sequence[Any]) -> None:
         self.model = model if isinstance(model, nn.Module) else None
         self.layers = layers
-        modules = [(str(n), layer) for n, layer in enumerate(layers) if isinstance(layer, nn.Module)]
-        self.parameters = [named for number, layer in modules for named in layer.named_parameters(number)]
+        self.parameters = list(modules_of(layers).named_parameters())
         self.is_forward_tried = False
 
     def require_none(self, microbatch: Microbatch) -> None:
@@ -85,9 +85,9 @@ def require_detached(inputs: object) -> None:
             waiting += [child for child, _ in node.next_functions]
 
 
-def require_own_memory(layers: Sequence[Any], others: Iterable[Tensor] = ()) -> None:
+def require_own_memory(layers: Sequence[Any], others: Iterable[Tensor]) -> None:
     """In one process, updating a weight also moves whatever lies in its memory. Copies would drift apart."""
-    model = nn.ModuleList(each if isinstance(each, nn.Module) else nn.Identity() for each in layers)
+    model = modules_of(layers)
     by_storage = defaultdict(list)
     unnamed = [(f"A tensor of shape {list(each.shape)}", each) for each in others]
     for name, tensor in [*model.named_parameters(), *model.named_buffers(), *unnamed]:

@@ -33,7 +33,7 @@ from .fit import Batch, fit
 from .following import send_changes
 from .given import NO_TARGETS, inputs_and_targets, without_labels
 from .interrupts import interrupts
-from .outside_layers import OutsideLayers, require_detached, require_own_memory
+from .outside_layers import OutsideLayers, require_detached
 from .predict import Predictor
 from .state import gather_grads, gather_optimizer, gather_weights
 from .workers import Workers
@@ -109,8 +109,6 @@ class Pipeline(Options):
         self.require_valid()
         self._model = model = split_model(self.layers, self.loss_fn is None, self.per_microbatch)
         layers = checked_layers(model.layers)
-        if self.optimizer:
-            require_own_memory(layers)
         parts = cut(len(layers), self.schedule.virtual_stages, self.cuts)
         ties = find_ties(layers, [*self.tied, *model.tied], parts, self.schedule)
         layout = Layout(parts, model.names, ties, current_seed())
@@ -217,10 +215,12 @@ class Pipeline(Options):
         self._require_optimizer()
         saved = OptimizerState.from_dict(state)
         with self._call("load_optimizer_state"):
-            saved.check(self._workers.trained_shapes(), has_scheduler=self.scheduler is not None)
+            trained = self._workers.trained_shapes()
+            saved.require_some_of(trained)
             self._workers.require_success(self._workers.call(Rank.load_optimizer_state, state=saved))
             if self._workers.updates == 0:
                 self._first_state = saved
+            saved.warn_of_gaps(trained, has_scheduler=self.scheduler is not None)
 
     def close(self) -> None:
         """End the workers, and with them the weights that they hold."""

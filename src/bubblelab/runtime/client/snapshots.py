@@ -65,7 +65,7 @@ class Snapshots:
         if self.updates < updates:
             which = f"of update {self.updates} of {updates} ({problem}, so this is the last snapshot)"
         where = f"They are also in {self.folder}, until you delete it."
-        if len(pool.local_ranks) < pool.ranks:
+        if pool.has_other_callers:
             where = f"This process's part is also in {self.folder}; each other one names a folder of its own."
         error.add_note(
             f"The weights {which} are kept: the pipeline's state_dict() and optimizer_state() still work. "

@@ -18,9 +18,10 @@ from ..shipping.parcels import Parcel
 from ..shipping.search import classes_in
 from ..training.placement import ranks_of_layers
 from ..training.rank import Layout, Outcome, Rank
-from .agreement import on_all_or_none, require_no_stray_writes, require_same_call
-from .changes import Originals, is_data_or_model
+from .agreement import on_all_or_none, require_no_stray_writes, require_same_call, require_same_constants
+from .changes import Originals
 from .outside_layers import require_own_memory
+from .recipes import Recipes
 from .snapshots import AnyPool, Snapshots
 
 T = TypeVar("T")
@@ -54,8 +55,7 @@ class Workers:
         """The same, with each rank's part of these batches, and under the caller's autocast."""
         autocast = self.options.autocast or current_autocast()
         pool = self.started()
-        has_other_callers = len(pool.local_ranks) < pool.ranks
-        if has_other_callers and len(set(pool.gather(tuple(map(checksum_of, batches))))) > 1:
+        if pool.has_other_callers and len(set(pool.gather(tuple(map(checksum_of, batches))))) > 1:
             raise ValueError(
                 "The processes were given different batches. Give each the same whole batch, of which it "
                 "takes its share: use no DistributedSampler, and shuffle with a generator of a fixed seed."
@@ -143,9 +143,7 @@ class Workers:
         unsent: Any = dict.fromkeys(["layers", "loss_fn", "optimizer", "scheduler"])
         unsent["loss_weight"] = options.loss_weight and True
         ranks_options = replace(options, **unsent)
-        makers = {"optimizer": options.optimizer, "scheduler": options.scheduler}
-        self.recipes = Originals([({}, makers)], "The optimizer or the scheduler", is_data_or_model)
-        recipes = self.recipes.parcel(0, [])  # refused before any process starts
+        self.recipes = Recipes(options, self.layers, self.layout)
         self.originals = originals = Originals(
             [self._part(rank) for rank in range(stages)], also=self.batch_classes
         )
@@ -157,23 +155,30 @@ class Workers:
         try:
             ranks = [process % stages for process in pool.local_ranks]
             parcels: Iterable[Parcel] = (originals.parcel(rank, []) for rank in ranks)  # one at a time
-            if len(ranks) < pool.ranks:
+            if pool.has_other_callers:
                 require_no_stray_writes(pool, originals)
+                if options.check:
+                    require_same_constants(pool, originals)
                 parcels = on_all_or_none(pool, partial(list, parcels))
             builders = (
-                partial(Rank, parcel, recipes, shared, programs[rank], ranks_options, self.layout)
+                partial(Rank, parcel, shared, programs[rank], ranks_options, self.layout)
                 for rank, parcel in zip(ranks, parcels)
             )
             pool.build(builders, options.timeout, "A layer")
-            for each in (originals, self.recipes):
-                each.remember(on_gpus=bool(pool.hardware.gpus))
+            originals.remember(on_gpus=bool(pool.hardware.gpus))
             if options.optimizer:
-                self.require_success(self.call(Rank.check_optimizer))
-                shapes = self.trained_shapes().values()
-                self.snapshots.expect(STATE_BYTES * sum(shape.numel() for shape in shapes))
+                self._start_optimizer(pool)
+            self.recipes.remember(on_gpus=bool(pool.hardware.gpus))
         except BaseException as error:
             self.close_after(error)
             raise
+
+    def _start_optimizer(self, pool: AnyPool) -> None:
+        parcels = on_all_or_none(pool, partial(self.recipes.parcels, [], self.originals))
+        start = partial(Rank.start_optimizer, originals=self.recipes.names)
+        self.require_success(self.run(lambda rank: partial(start, parcel=parcels[rank])))
+        shapes = self.trained_shapes().values()
+        self.snapshots.expect(STATE_BYTES * sum(shape.numel() for shape in shapes))
 
     def _part(self, rank: int) -> tuple[dict[int, Layer], dict[str, Any]]:
         rank_of = ranks_of_layers(self.layout.parts, self.schedule)

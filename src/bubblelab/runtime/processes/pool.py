@@ -59,6 +59,7 @@ class Pool(Generic[Resident]):
         refuse_windows()
         self.ranks = require_ranks(ranks)
         self.local_ranks = range(self.ranks)  # those that this process gives jobs to
+        self.has_other_callers = False
         self.hardware = hardware = choose(device, self.ranks)
         self.patience = NCCL_DEADLOCK_BEATS if hardware.backend == "nccl" else DEADLOCK_BEATS
         chosen_here = device == "auto" and "BUBBLELAB_DEVICE" not in os.environ

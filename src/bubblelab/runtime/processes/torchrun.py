@@ -80,6 +80,7 @@ class TorchrunPool(Generic[Resident]):
             print(f"Running {ranks} ranks on {self.hardware}.", file=sys.stderr)
         self.ranks = ranks
         self.local_ranks = [dist.get_rank()]
+        self.has_other_callers = ranks > 1
         self.resident: Resident | None = None
         self.name = uuid.uuid4().hex  # of the worker inside this process
 

@@ -1,7 +1,7 @@
 """A value on its way to a worker, and the later changes that keep the worker's copy in step with it."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -21,11 +21,11 @@ class Parcel(NamedTuple):
 
 
 def make_parcel(
-    value: object, found: Found, changes: list[Change], sent: Found, lent: Collection[int]
+    value: object, found: Found, changes: list[Change], sent: Found, held: Collection[int]
 ) -> Parcel:
     """`found` is all that the worker's copy should now hold, and `sent` what it held until now.
 
-    `lent` is what the caller shares with a worker in its own process.
+    `held` is what else the worker has already, by its ids in the caller.
     """
     old = {place.key for place in [*sent.places, *sent.codes]}
     # A module that the worker imports for itself has only the values that its file gives.
@@ -33,7 +33,7 @@ def make_parcel(
         (p, p.get()) for p in [*found.places, *found.codes] if isinstance(p, Variable) and p.key not in old
     ]
     return _packed(
-        (value, Found(found.places, found.objects), [*variables, *changes]), {*sent.objects, *lent}
+        (value, Found(found.places, found.objects), [*variables, *changes]), {*sent.objects, *held}
     )
 
 
@@ -64,8 +64,8 @@ class Copy:
         self.imported = OtherValues()  # the code that this process had, before the caller's patches came
         self.originals: set[int] = set()  # the ids of what it shares with a caller in the same process
 
-    def receive(self, parcel: Parcel) -> Any:
-        value, self.found, changes = self._opened(parcel)
+    def receive(self, parcel: Parcel, held: Mapping[int, Any] | None = None) -> Any:
+        value, self.found, changes = self._opened(parcel, {**self.found.objects, **(held or {})})
         if parcel.sender == os.getpid():
             self.originals = {number for number, each in self.found.objects.items() if id(each) == number}
         for place, change in changes:
@@ -80,7 +80,7 @@ class Copy:
         return value
 
     def reset(self, parcel: Parcel) -> None:
-        for number, name, value in self._opened(parcel):
+        for number, name, value in self._opened(parcel, self.found.objects):
             owner = self.found.objects[number]
             if name:
                 nn.Module.__setattr__(owner, name, value)
@@ -99,9 +99,9 @@ class Copy:
         moved = [each for each in places if _checksum_of_copy(each.get()) != self.checksums[each.key]]
         return [f"{each.name} of a {type(each.owner).__name__}" for each in moved]
 
-    def _opened(self, parcel: Parcel) -> Any:
+    def _opened(self, parcel: Parcel, held: Mapping[int, Any]) -> Any:
         """Code comes by name. To undo a patch, the name must lead to what its file defines."""
-        reused = [self.found.objects[n] if n in self.found.objects else loans[n].value for n in parcel.reused]
+        reused = [held[number] if number in held else loans[number].value for number in parcel.reused]
         self.imported.swap()
         contents = unflatten(parcel.structure, reused)
         self.imported.swap()

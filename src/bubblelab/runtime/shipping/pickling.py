@@ -1,4 +1,4 @@
-"""Turn functions, layers and results into bytes for another process of the same run. Never used for files."""
+"""Turn functions, layers and results into bytes for another process of the same run, or for its snapshot."""
 
 import io
 import marshal
@@ -17,8 +17,8 @@ from .users_code import home_of, is_users
 
 
 class Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+    def __init__(self, file: io.BytesIO, protocol: int | None = None) -> None:
+        super().__init__(file, protocol)
         self.cells: dict[int, Any] = {}  # those that the functions' copies get, by their originals' ids
 
     def reducer_override(self, obj: Any) -> Any:

@@ -1,6 +1,8 @@
 """One rank's share of the optimizer and of its learning-rate scheduler."""
 
+import copy
 import warnings
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -10,26 +12,31 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ...models.names import Names
 from ..check.mismatch import MismatchError
 from ..comm.channel import Channel
-from ..options import Options
+from ..options import MakeOptimizer, MakeScheduler
 from .optimizer_parts import Member, groups_in, is_builtin, make_optimizers, members_in
 from .optimizer_state import OptimizerState
 
 COUNTERS = "counters"  # among a group's saved settings: the optimizer's own numbers, such as its steps
+COMMON = "common"  # and what its `state` holds under a name, for no one parameter
 
 
 class RankOptimizer:
     """Every rank makes one, even a rank with nothing to train, whose `optimizers` is empty."""
 
     def __init__(
-        self, parameters: dict[str, nn.Parameter], names: Names, options: Options, channel: Channel
+        self,
+        parameters: dict[str, nn.Parameter],
+        whole_model: dict[str, nn.Parameter],
+        make: MakeOptimizer,
+        make_scheduler: MakeScheduler | None,
+        channel: Channel,
     ) -> None:
-        assert options.optimizer
         self.parameters = parameters
-        self.make = options.optimizer
-        self.make_scheduler = options.scheduler
+        self.whole_model = whole_model
+        self.make = make
+        self.make_scheduler = make_scheduler
         self.channel = channel
         self.scheduler_error: Exception | None = None
-        self.whole_model = _meta_parameters(parameters, names, channel)
         self._make()
         if self.whole_model and not any(channel.all_gather(bool(self.optimizers))):
             raise ValueError("the optimizer was left with no parameter on any rank; check its filter")
@@ -68,6 +75,23 @@ class RankOptimizer:
                 "call scheduler.step(metric)."
             )
 
+    def require_own(self, sent: Container[int]) -> None:
+        """Do the functions work on what they are given? `sent` has the ids of what came from the caller."""
+        optimizers = [id(optimizer) for optimizer, _ in groups_in(self.optimizers)]
+        stepped = [each.optimizer for each in self.schedulers if hasattr(each, "optimizer")]
+        if any(each in sent for each in optimizers) or any(id(each) not in optimizers for each in stepped):
+            raise MismatchError(
+                "An optimizer that was made outside the pipeline cannot be used in it. Remedy: make one "
+                "inside the function, as in optimizer=lambda p: AdamW(p), and give the scheduler that "
+                "one, as in scheduler=lambda o: StepLR(o, 10)."
+            )
+        if sum(len(group["params"]) for group in self.groups) > len(self.members):
+            raise MismatchError(
+                "The optimizer holds a tensor that is not one of the pipeline's parameters, such as a copy "
+                "of one, or another model's. Remedy: give it only those of its function's argument, as in "
+                "lambda p: AdamW(p). To compute in 16 bits and update in 32, give autocast=."
+            )
+
     def state(self) -> OptimizerState:
         """Its tensors are the optimizer's own, and not copies."""
         state = OptimizerState({}, {}, list(self.metrics) if self.make_scheduler else None)
@@ -78,24 +102,26 @@ class RankOptimizer:
             settings["base_lr"] = self.base_lrs[id(member.group)]
             if counters := {k: v for k, v in vars(member.optimizer).items() if type(v) in (int, float)}:
                 settings[COUNTERS] = counters
+            learned = getattr(member.optimizer, "state", {})
+            if common := {key: value for key, value in learned.items() if isinstance(key, str)}:
+                settings[COMMON] = common
             member.write(state.settings, settings)
-            member.write(state.parameters, getattr(member.optimizer, "state", {}).get(member.parameter, {}))
+            member.write(state.parameters, learned.get(member.parameter, {}))
         return state
 
     def load(self, state: OptimizerState) -> None:
         """A scheduler's own state lists one rank's groups, and so would not suit another split. Instead, a
         new scheduler is taken through the steps that the saved one had made."""
-        if name := max(self.channel.all_gather(self._in_another_group(state))):
-            raise MismatchError(
-                f"{name} was saved with other settings than the parameters that share its group here. "
-                "Remedy: choose the groups by name, as they were when the state was saved."
-            )
+        if misfit := max(self.channel.all_gather(self._misfit(state))):
+            raise MismatchError(misfit)
         self._make()
         for member in self.members:
             if own := member.read(state.parameters):
                 member.optimizer.state[member.parameter] = {k: _placed(k, v, member) for k, v in own.items()}
             if settings := member.read(state.settings):
                 vars(member.optimizer).update(settings.pop(COUNTERS, {}))
+                for key, value in settings.pop(COMMON, {}).items():
+                    member.optimizer.state[key] = copy.deepcopy(value)
                 self.base_lrs[id(member.group)] = base_lr = settings.pop("base_lr")
                 member.group.update(settings)
                 if self.make_scheduler and member.group.get("lr") is not None:
@@ -109,14 +135,23 @@ class RankOptimizer:
     def trained_shapes(self) -> dict[str, torch.Size]:
         return {member.name: _shape(member.parameter) for member in self.members}
 
-    def _in_another_group(self, state: OptimizerState) -> str:
-        """The name of a parameter whose saved settings are not those of the first in its group, if any."""
+    def _misfit(self, state: OptimizerState) -> str:
+        """Why this state cannot be taken up, if it cannot."""
         first: dict[tuple, str] = {}
         for member in self.members:
+            for value in member.read(state.parameters).values():
+                if self.is_builtin and not _fits(value, _shape(member.parameter)):
+                    return (
+                        f"The optimizer state of {member.name} has shape {list(value.shape)}, but the "
+                        f"parameter has {list(member.parameter.shape)}; it was saved from another model."
+                    )
             settings = member.read(state.settings)
             group = id(member.optimizer), id(member.group)
             if settings and first.setdefault(group, repr(settings)) != repr(settings):
-                return member.name
+                return (
+                    f"{member.name} was saved with other settings than the parameters that share its group "
+                    "here. Remedy: choose the groups by name, as they were when the state was saved."
+                )
         return ""
 
     def _make(self) -> None:
@@ -139,6 +174,13 @@ class RankOptimizer:
                 raise ValueError(f"scheduler must return a scheduler; it returned {scheduler!r:.60}")
 
 
+def _fits(value: object, shape: torch.Size) -> bool:
+    """PyTorch's optimizers keep a parameter's shape, or 1 in places. Others, such as Shampoo, need not."""
+    if not isinstance(value, Tensor) or value.ndim != len(shape):
+        return True
+    return all(size in (1, expected) for size, expected in zip(value.shape, shape))
+
+
 def _placed(key: str, value: Any, member: Member) -> Any:
     """A saved tensor, where PyTorch's own loading would put it."""
     if not isinstance(value, Tensor):
@@ -155,8 +197,8 @@ def _shape(parameter: nn.Parameter) -> torch.Size:
     return torch.Size() if nn.parameter.is_lazy(parameter) else parameter.shape
 
 
-def _meta_parameters(own: dict[str, nn.Parameter], names: Names, channel: Channel) -> dict[str, nn.Parameter]:
-    """For each parameter of the whole model, one on the meta device, where it has a shape and no memory."""
+def whole_model_of(own: dict[str, nn.Parameter], names: Names, channel: Channel) -> dict[str, nn.Parameter]:
+    """Other ranks' parameters are on the meta device, where they have a shape and no memory."""
     ranks = channel.all_gather({name: (_shape(p), p.dtype, p.requires_grad) for name, p in own.items()})
     described = sorted(
         (item for rank in ranks for item in rank.items()), key=lambda x: names.layer_number(x[0])
@@ -164,4 +206,4 @@ def _meta_parameters(own: dict[str, nn.Parameter], names: Names, channel: Channe
     return {
         name: nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad)
         for name, (shape, dtype, requires_grad) in described
-    }
+    } | own

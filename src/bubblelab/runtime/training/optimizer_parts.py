@@ -36,16 +36,15 @@ class Member(NamedTuple):
 def make_optimizers(
     make: MakeOptimizer, own: dict[str, nn.Parameter], whole_model: dict[str, nn.Parameter]
 ) -> list[Any]:
-    """Those that have something of this rank's to train. `whole_model` is on the meta device."""
+    """Those that have something of this rank's to train. Other ranks' parameters are on the meta device."""
     if not own:
         return []
-    named = {**whole_model, **own}
     try:
-        made = make(Parameters(own.values(), named))
+        made = make(Parameters(own.values(), whole_model))
     except ValueError as error:
         if "empty parameter list" not in str(error):
             raise
-        made = make(Parameters(named.values(), named))  # a filter left nothing of this rank's
+        made = make(Parameters(whole_model.values(), whole_model))  # a filter left nothing of this rank's
     optimizers = [_checked(each) for each in (made if isinstance(made, list | tuple) else [made])]
     for optimizer, group in groups_in(optimizers):
         _remove_meta_parameters(optimizer, group)

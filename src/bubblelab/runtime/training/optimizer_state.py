@@ -2,11 +2,9 @@
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
-
-import torch
 
 from ...models.names import Names
 
@@ -58,38 +56,24 @@ class OptimizerState:
             parameters, metadata.get("settings", {}), metadata.get("losses"), progress and Progress(*progress)
         )
 
-    def check(self, shapes: dict[str, torch.Size], has_scheduler: bool) -> None:
-        """Tell of whatever does not fit an optimizer that trains parameters of these `shapes`."""
-        saved = [*self.parameters, *(name for name in self.settings if name not in self.parameters)]
-        unknown = [name for name in saved if name not in shapes]
-        missing = [name for name in shapes if self.settings and name not in saved]
-        if unknown and not any(name in shapes for name in self.parameters or saved):
+    def require_some_of(self, trained: Collection[str]) -> None:
+        saved = list(self.parameters or self.settings)
+        if saved and not any(name in trained for name in saved):
             raise ValueError(
-                f"No name in this optimizer state matches a parameter that is trained: it has {unknown[:3]}, "
-                f"and the pipeline has {list(shapes)[:3]}."
+                f"No name in this optimizer state matches a parameter that is trained: it has {saved[:3]}, "
+                f"and the pipeline has {list(trained)[:3]}."
             )
-        for name, state in self.parameters.items():
-            for value in state.values():
-                if name in shapes and not _fits(value, shapes[name]):
-                    raise ValueError(
-                        f"The optimizer state of {name} has shape {list(value.shape)}, but the parameter has "
-                        f"{list(shapes[name])}; it was saved from another model."
-                    )
-        if unknown:
+
+    def warn_of_gaps(self, trained: Collection[str], has_scheduler: bool) -> None:
+        saved = self.parameters | self.settings
+        if unknown := [name for name in saved if name not in trained]:
             _warn(f"The optimizer state of {unknown[:3]} matches no trained parameter, and is left out.")
-        if missing:
+        if missing := [name for name in trained if self.settings and name not in saved]:
             _warn(f"The optimizer state has nothing for {missing[:3]}, which start afresh.")
         if has_scheduler and self.metrics is None:
             _warn("This optimizer state has no scheduler's, so the scheduler starts from its beginning.")
         if self.metrics is not None and not has_scheduler:
             _warn("This optimizer state was saved with a scheduler; with none, the rate stays where it was.")
-
-
-def _fits(value: object, shape: torch.Size) -> bool:
-    """Only Adam's and SGD's kind of state can be judged: Adafactor's, for one, has a size of 1 in places."""
-    if not isinstance(value, torch.Tensor) or value.ndim != len(shape):
-        return True
-    return all(size in (1, expected) for size, expected in zip(value.shape, shape))
 
 
 def _warn(message: str) -> None:

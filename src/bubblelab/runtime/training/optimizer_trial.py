@@ -1,6 +1,6 @@
 """Does the optimizer do to one rank's parameters what it would do to them among the whole model's?
 
-It is tried both ways, on a tiny model with the same names.
+A copy of its function is tried both ways, on a tiny model with the same names.
 """
 
 from collections.abc import Container
@@ -9,6 +9,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
+from ..check.copies import Copier
 from ..check.mismatch import MismatchError, percent
 from ..check.noiseless import Noiseless
 from ..check.runs import isolated
@@ -56,12 +57,14 @@ def _moves(optimizer: RankOptimizer, held: Container[str]) -> dict[str, Tensor]:
     meta = {name: _shrunk(each) for name, each in optimizer.whole_model.items()}
     starts = {name: _pattern(meta[name].shape, number) for number, name in enumerate(meta) if name in held}
     tiny = {name: nn.Parameter(start.clone(), meta[name].requires_grad) for name, start in starts.items()}
-    optimizers = make_optimizers(optimizer.make, tiny, meta)
-    for step, size in enumerate(GRADIENT_SIZES, 1):
-        for name, parameter in tiny.items():
-            parameter.grad = size * (step * 7 * starts[name]).cos() if parameter.requires_grad else None
-        for each in optimizers:
-            each.step()
+    instead = {id(each): tiny.get(name, meta[name]) for name, each in optimizer.whole_model.items()}
+    with Copier(optimizer.make).copy(instead=instead) as make:
+        optimizers = make_optimizers(make, tiny, meta | tiny)
+        for step, size in enumerate(GRADIENT_SIZES, 1):
+            for name, parameter in tiny.items():
+                parameter.grad = size * (step * 7 * starts[name]).cos() if parameter.requires_grad else None
+            for each in optimizers:
+                each.step()
     return {name: parameter.detach() - starts[name] for name, parameter in tiny.items()}
 
 

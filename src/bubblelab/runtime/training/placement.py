@@ -36,6 +36,11 @@ def checked_layers(layers: Iterable[Layer]) -> list[Layer]:
     return layers
 
 
+def modules_of(layers: Sequence[Layer]) -> nn.ModuleList:
+    """Those that exist already, each under its number."""
+    return nn.ModuleList(each if isinstance(each, nn.Module) else nn.Identity() for each in layers)
+
+
 def cut(layers: int, virtual_stages: int, cuts: Sequence[int] | None) -> list[range]:
     """The layers of each virtual stage. `cuts` are boundaries, from 0 to the number of layers."""
     if virtual_stages > layers:
@@ -63,10 +68,8 @@ def find_ties(
 def tied_names(layers: list[Layer], declared: Iterable[Sequence[str]]) -> list[list[str]]:
     """Parameters that modules share, and those `declared` for layers that do not exist yet."""
     names: dict[int, set[str]] = {}
-    for number, layer in enumerate(layers):
-        if isinstance(layer, nn.Module):
-            for name, parameter in layer.named_parameters(str(number), remove_duplicate=False):
-                names.setdefault(id(parameter), set()).add(name)
+    for name, parameter in modules_of(layers).named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), set()).add(name)
     groups = [group for group in names.values() if len(group) > 1]
     numbers = {str(number) for number in range(len(layers))}
     for group in declared:

@@ -27,12 +27,13 @@ from ..options import Options
 from ..processes.failures import Failed, Failure, failure_of, first_of
 from ..recording import warm_up
 from ..recording.recorder import StepRecorder
+from ..shipping import pickling
 from ..shipping.containers import map_tensors
 from ..shipping.parcels import Copy, Parcel
 from ..shipping.places import Holders, Key
 from ..step.executor import RankPart, pipeline_step
 from ..step.loss import Loss, Outputs
-from .optimizer import RankOptimizer
+from .optimizer import RankOptimizer, whole_model_of
 from .optimizer_state import OptimizerState
 from .optimizer_trial import try_optimizer
 from .placement import Tie
@@ -79,13 +80,7 @@ def _returning_failures(method: Callable[..., Outcome]) -> Callable[..., Outcome
 
 class Rank:
     def __init__(
-        self,
-        parcel: Parcel,
-        recipes: Parcel,
-        shared: Holders,
-        program: Program,
-        options: Options,
-        layout: Layout,
+        self, parcel: Parcel, shared: Holders, program: Program, options: Options, layout: Layout
     ) -> None:
         self.grid = Grid(options.replicas)
         self.channel = Channel(self.grid)
@@ -93,8 +88,7 @@ class Rank:
         self.copy = Copy()
         layers, loss_options = self.copy.receive(parcel)
         self.recipes = Copy()  # the functions that make the optimizer and the scheduler
-        _, makers = self.recipes.receive(recipes)
-        self.options = options = replace(options, **loss_options, **makers)
+        self.options = options = replace(options, **loss_options)
         self.weights = Weights(layers, layout.names, layout.ties, seed, self.grid)
         let_network_threads_wait()
         stages = {
@@ -110,15 +104,19 @@ class Rank:
         self.take_changes(None, shared)
         self.evaluations = 0
         self.updater: Updater | None = None
-        if options.optimizer:
-            optimizer = RankOptimizer(self.weights.parameters, layout.names, options, self.channel)
-            self.updater = Updater(self.weights, optimizer, options)
+        self.for_originals: dict[int, nn.Parameter] = {}  # what stands here for each, by its id in the caller
         if warm_up.is_needed():
             warm_up.warm_up({self.grid.process(post.peer) for post in program if isinstance(post, Post)})
 
     @_returning_failures
-    def check_optimizer(self) -> Outcome:
-        optimizer = self._updater.optimizer
+    def start_optimizer(self, parcel: Parcel, originals: dict[int, str]) -> Outcome:
+        """`originals` names the caller's parameters. A function that uses one gets this rank's."""
+        whole_model = whole_model_of(self.weights.parameters, self.weights.names, self.channel)
+        self.for_originals = {number: whole_model[name] for number, name in originals.items()}
+        _, (make, make_scheduler) = self.recipes.receive(parcel, self.copy.found.objects | self.for_originals)
+        optimizer = RankOptimizer(self.weights.parameters, whole_model, make, make_scheduler, self.channel)
+        self.updater = Updater(self.weights, optimizer, self.options)
+        optimizer.require_own(sent=set(map(id, self.recipes.found.objects.values())))
         if not self.options.manual_scheduler:
             optimizer.require_no_metric()
         if self.options.check:
@@ -148,7 +146,7 @@ class Rank:
 
     def take_recipes(self, parcel: Parcel) -> None:
         """A variable has changed that the scheduler or a hook on the optimizer may read."""
-        self.recipes.receive(parcel)
+        self.recipes.receive(parcel, self.copy.found.objects | self.for_originals)
 
     def backward(self, batches: Sequence[Batch], autocast: Autocast, scale: float = 1.0) -> Outcome:
         """Add the gradients of the batches, taken as one, to those so far."""
@@ -236,8 +234,9 @@ class Rank:
         """
         with self._updater.state_after(updates) as state:
             if self.grid.replica == 0:
-                torch.save(_on_cpu(state.weights), folder / f"weights-{self.grid.rank}.pt")
-                torch.save(_on_cpu(state.optimizer.to_dict()), folder / f"optimizer-{self.grid.rank}.pt")
+                for name, part in (("weights", state.weights), ("optimizer", state.optimizer.to_dict())):
+                    # pickle itself would refuse an object whose class a script or a cell has defined.
+                    torch.save(_on_cpu(part), folder / f"{name}-{self.grid.rank}.pt", pickle_module=pickling)
             return state.updates
 
     @property
