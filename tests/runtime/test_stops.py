@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, assert_same, mlp, sized
+from helpers import assert_close, assert_same, mlp, one_process, sized
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -152,6 +152,30 @@ def test_a_tensor_in_a_trained_weights_memory_stops():
     pipeline = bl.Pipeline(layers, lambda out, y: F.mse_loss(out @ view, y), SCHEDULE, SGD)
     with pytest.raises(bl.MismatchError, match=r"shape \[5, 5\] lies in the memory"):
         pipeline.step(x, x)
+
+
+def test_a_batch_that_a_gradient_should_reach_stops_but_a_teachers_output_does_not():
+    layers, x = mlp(2), torch.randn(16, 5)
+    with bl.Pipeline(layers, F.mse_loss, SCHEDULE, SGD) as pipeline:
+        with pytest.raises(bl.MismatchError, match="inputs were computed from parameters"):
+            pipeline.step(nn.Parameter(x), x)
+        with pytest.raises(bl.MismatchError, match="targets were computed from the layers' parameters"):
+            pipeline.step(x, layers[0](x))
+        assert pipeline.step(x, nn.Linear(5, 5)(x)).loss > 0
+
+
+@pytest.mark.slow
+def test_builders_that_share_a_weight_must_say_so():
+    layers, x = mlp(2), torch.randn(16, 5)
+    builders = [lambda: layers[0], lambda: layers[1]]
+    assert_close(
+        bl.run_step(builders, x, x, F.mse_loss, SCHEDULE).grads, one_process(layers, x, x, F.mse_loss)[1]
+    )
+    layers[1][0].weight = layers[0][0].weight
+    with pytest.raises(bl.MismatchError, match=r"tied=\[\('0.0.weight', '1.0.weight'\)\]"):
+        bl.run_step(builders, x, x, F.mse_loss, SCHEDULE)
+    result = bl.run_step(builders, x, x, F.mse_loss, SCHEDULE, tied=[("0.0.weight", "1.0.weight")])
+    assert_close(result.grads, one_process(layers, x, x, F.mse_loss)[1])
 
 
 def test_another_ranks_weight_that_the_loss_reads_without_a_gradient_stops():

@@ -1,7 +1,7 @@
 """What one process would run and a pipeline never sees, because it is given only the layers."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -57,6 +57,19 @@ class OutsideLayers:
             )
         self.is_forward_tried = True
 
+    def require_detached(self, inputs: object, targets: object) -> None:
+        """Targets may come from another model, such as a teacher, which needs no gradient."""
+        if list(_parameters_behind(inputs)):
+            raise MismatchError(
+                "The inputs were computed from parameters outside the pipeline, and no gradient would go "
+                "back to those. Remedy: make that computation the first layer, or detach the inputs."
+            )
+        if any(each is own for each in _parameters_behind(targets) for _, own in self.parameters):
+            raise MismatchError(
+                "The targets were computed from the layers' parameters, of which yours are not trained. "
+                "Remedy: compute them inside the layers, and pass them on with the output."
+            )
+
     def _acts_as_its_layers(self, microbatch: Microbatch) -> bool:
         def output(module: Any) -> list[Tensor]:
             with Copier(module).copy() as copy, kept_random_state(), torch.no_grad():
@@ -70,16 +83,16 @@ class OutsideLayers:
         return False
 
 
-def require_detached(inputs: object) -> None:
-    waiting: list[Any] = [tensor.grad_fn for tensor in flatten(inputs)[1]]
+def _parameters_behind(batch: object) -> Iterator[nn.Parameter]:
+    """Those that a gradient of its tensors would reach."""
+    tensors = [each for each in flatten(batch)[1] if each.requires_grad]
+    yield from (each for each in tensors if isinstance(each, nn.Parameter))
+    waiting: list[Any] = [each.grad_fn for each in tensors]
     seen = set()
     while waiting:
         node = waiting.pop()
         if isinstance(getattr(node, "variable", None), nn.Parameter):
-            raise MismatchError(
-                "The inputs were computed from parameters outside the pipeline, and no gradient would go "
-                "back to those. Remedy: make that computation the first layer, or detach the inputs."
-            )
+            yield node.variable
         if node is not None and node not in seen:
             seen.add(node)
             waiting += [child for child, _ in node.next_functions]
@@ -106,6 +119,17 @@ def require_own_memory(layers: Sequence[Any], others: Iterable[Tensor]) -> None:
                     "Remedy: clone it; or use the nn.Parameter, and transpose or detach that in the forward."
                 )
             own.fill_(tensor.requires_grad)
+
+
+def require_ties_stated(origins: Iterable[dict[str, int]]) -> None:
+    """`origins` has, for each rank, which of the caller's parameters each of its own is a copy of."""
+    first_names: dict[int, str] = {}
+    for name, origin in (item for rank in origins for item in rank.items()):
+        if (first := first_names.setdefault(origin, name)) != name:
+            raise MismatchError(
+                f"The functions that build the layers make {first} and {name} one weight, and their ranks "
+                f"would each train a copy. Remedy: give tied=[({first!r}, {name!r})]."
+            )
 
 
 def _has_own_forward(model: nn.Module) -> bool:

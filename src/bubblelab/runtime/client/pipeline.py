@@ -33,7 +33,7 @@ from .fit import Batch, fit
 from .following import send_changes
 from .given import NO_TARGETS, inputs_and_targets, without_labels
 from .interrupts import interrupts
-from .outside_layers import OutsideLayers, require_detached
+from .outside_layers import OutsideLayers
 from .predict import Predictor
 from .state import gather_grads, gather_optimizer, gather_weights
 from .workers import Workers
@@ -257,7 +257,7 @@ class Pipeline(Options):
             self._model.require_usable(inputs, to_train=is_training and self.optimizer is not None)
             batches.append(self._cut(inputs, targets, allow_fewer, in_group))
             if is_training:
-                require_detached(inputs)
+                self._outside_layers.require_detached(inputs, targets)
         own_loss = self._model.own_loss
         if own_loss and own_loss.mixes_samples and not self.per_microbatch and sum(map(len, batches)) > 1:
             raise known_to_differ(*ROUTER_LOSS)

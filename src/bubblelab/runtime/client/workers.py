@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from ..batches.microbatches import Microbatch, checksum_of
 from ..check.mismatch import MismatchError
@@ -20,7 +21,7 @@ from ..training.placement import ranks_of_layers
 from ..training.rank import Layout, Outcome, Rank
 from .agreement import on_all_or_none, require_no_stray_writes, require_same_call, require_same_constants
 from .changes import Originals
-from .outside_layers import require_own_memory
+from .outside_layers import require_own_memory, require_ties_stated
 from .recipes import Recipes
 from .snapshots import AnyPool, Snapshots
 
@@ -166,6 +167,9 @@ class Workers:
             )
             pool.build(builders, options.timeout, "A layer")
             originals.remember(on_gpus=bool(pool.hardware.gpus))
+            if not all(isinstance(layer, nn.Module) for layer in self.layers):
+                ids = [n for own in originals.sent for n, x in own.objects.items() if type(x) is nn.Parameter]
+                require_ties_stated(self.call(Rank.origins, ids=ids))
             if options.optimizer:
                 self._start_optimizer(pool)
             self.recipes.remember(on_gpus=bool(pool.hardware.gpus))

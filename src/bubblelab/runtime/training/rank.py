@@ -123,6 +123,12 @@ class Rank:
             try_optimizer(optimizer)
         return Outcome()
 
+    def origins(self, ids: list[int]) -> dict[str, int]:
+        """For each trained parameter that is a copy of one of the caller's, that one's place among `ids`."""
+        places = {id(self.copy.found.objects.get(number)): place for place, number in enumerate(ids)}
+        parameters = self.weights.parameters.items()
+        return {name: places[id(p)] for name, p in parameters if p.requires_grad and id(p) in places}
+
     def moved(self, edited: frozenset[Key]) -> list[str]:
         return self.copy.moved(edited)
 
