@@ -322,6 +322,21 @@ def test_a_loss_that_holds_its_own_pipeline_is_told_so():
         owner[0].backward(torch.ones(8, 5), torch.ones(8, 5))
 
 
+def test_a_new_tensor_at_an_old_ones_address_is_not_taken_for_it():
+    layer, first, second = nn.Identity(), torch.zeros(3), torch.ones(3)
+    originals, worker = Originals([({0: layer}, None)]), Copy()
+    for buffer in (first, second, first):  # the same object has the same id, as a new one may
+        first += 2
+        layer.register_buffer("weights", buffer)
+        changes = originals.changes()[0] if worker.found.places else []
+        originals.found = [originals.search(originals.parts[0])]
+        worker.receive(pickle.loads(pickled(originals.parcel(0, changes), "The layer")))
+        worker.note_values()
+        originals.remember(on_gpus=False)
+    layer.weights = second
+    assert originals.edited() and worker.moved(originals.edited()) == []
+
+
 def test_the_least_training_of_a_large_weight_is_not_undone():
     layer = nn.Linear(2000, 2000, bias=False, dtype=torch.float32)
     originals, worker = Originals([({0: layer}, None)]), Copy()

@@ -1,5 +1,6 @@
 """Processes that somebody else started, as torchrun does, and that do not all do the same."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -156,6 +157,30 @@ def test_processes_that_differ_are_stopped_and_lose_nothing(tmp_path):
         inference_mode_leaves_no_mark,
     ]
     check_each(check, cases)
+
+
+SAVING_ALONE = """
+import os, signal, threading, torch, bubblelab as bl
+from bubblelab.runtime.processes import torchrun
+
+torchrun.WAKING_SECONDS, torchrun.PATIENT_WAITS = 0.1, 2
+x, layers = torch.ones(8, 5), [torch.nn.Linear(5, 5), torch.nn.Linear(5, 5)]
+with bl.Pipeline(layers, torch.nn.MSELoss(), bl.schedule("1f1b", 2, 2), torch.optim.SGD) as pipeline:
+    pipeline.step(x, x)
+    if torch.distributed.get_rank() == 0:
+        threading.Timer(3, os.kill, (os.getpid(), signal.SIGTERM)).start()
+        pipeline.state_dict()
+    torch.distributed.barrier()
+"""
+
+
+@pytest.mark.slow
+def test_a_process_that_waits_alone_says_so_and_saves_its_part_when_told_to_stop(tmp_path):
+    (tmp_path / "script.py").write_text(SAVING_ALONE)
+    command, environment = [sys.executable, *TORCHRUN, "script.py"], os.environ | {"TMPDIR": str(tmp_path)}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
+    assert "Process 0 is still waiting for the others to come to state_dict" in done.stderr
+    assert sorted(file.name for file in tmp_path.glob("*/weights-*")) == ["weights-0.pt", "weights-1.pt"]
 
 
 RETRYING = """

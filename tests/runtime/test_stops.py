@@ -178,6 +178,48 @@ def test_builders_that_share_a_weight_must_say_so():
     assert_close(result.grads, one_process(layers, x, x, F.mse_loss)[1])
 
 
+def test_a_short_batch_that_splits_pairs_stops():
+    def preference(out, _):
+        return -F.logsigmoid(out[::2] - out[1::2]).mean()
+
+    x = torch.randn(24, 5)
+    with bl.Pipeline(mlp(2), preference, sized("1f1b", 2, 2), SGD) as pipeline:
+        pipeline.step(x[:8], x[:8])
+        pipeline.step(x, x)
+        with pytest.raises(bl.MismatchError, match="compares samples"):
+            pipeline.step(x[:6], x[:6])
+
+
+@pytest.mark.parametrize(
+    "number", [float, *(pytest.param(f, marks=pytest.mark.slow) for f in (bool, torch.tensor))]
+)
+def test_a_term_whose_coefficient_starts_at_zero_is_checked_when_it_counts(number):
+    def loss_fn(out, targets):
+        return F.mse_loss(out, targets[0]) + targets[1] * out.square().sum()
+
+    x = torch.randn(16, 5)
+    with bl.Pipeline(mlp(2), loss_fn, SCHEDULE, SGD) as pipeline:
+        pipeline.step(x, (x, number(0.0)))
+        with pytest.raises(bl.MismatchError, match="different counts"):
+            pipeline.step(x, (x, number(0.5)))
+
+
+def test_weights_that_start_at_zero_hide_no_layer_that_mixes_samples():
+    layers = [Layer(lambda f, x: f(x - x.mean(0))), nn.Linear(5, 5), nn.Linear(5, 5)]
+    for layer in layers[1:]:
+        nn.init.zeros_(layer.weight), nn.init.zeros_(layer.bias)
+    stops("mixes samples", layers, *torch.randn(2, 16, 5), F.mse_loss)
+
+
+@pytest.mark.slow
+def test_a_forward_that_rewrites_a_weight_stops_only_where_that_has_copies():
+    layers, ids, y = [nn.Embedding(5, 5, max_norm=1), nn.Linear(5, 5)], torch.arange(8) % 5, torch.ones(8, 5)
+    assert_same(layers, ids, y, F.mse_loss, SCHEDULE)
+    stops("changes the parameter 0.weight", layers, ids, y, F.mse_loss, sized("1f1b", 1), replicas=2)
+    layers[1].weight = layers[0].weight
+    stops("changes the parameter 0.weight", layers, ids, y, F.mse_loss)
+
+
 def test_another_ranks_weight_that_the_loss_reads_without_a_gradient_stops():
     layers, x = [nn.Linear(5, 5), nn.Linear(5, 5)], torch.randn(16, 5)
     stops("does not train", layers, x, x, lambda out, y: F.mse_loss(out @ layers[0].weight.detach(), y))

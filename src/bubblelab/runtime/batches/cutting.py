@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ...schedules.generators import even_ranges
@@ -34,7 +35,7 @@ class Cutter:
         if size < self.microbatches and not allow_fewer:
             raise ValueError(
                 f"A batch of {size} cannot make {self.microbatches} micro-batches; "
-                "use a larger batch or a smaller M."
+                "use a larger batch or a smaller M. Pipeline.fit takes a short batch as it is."
             )
         assert batch.targets
         nothing_is_cut = all(part.dim is None for part in batch.targets.parts)
@@ -57,7 +58,7 @@ class Cutter:
         target_structure, target_parts = _parts(targets, target_dims, "target_dims")
         input_data = Data(input_structure, [_settled(part, size, most_rows=1) for part in input_parts])
         target_data = Data(target_structure, [_settled(part, size) for part in target_parts])
-        form = form_of(input_data, target_data, size, in_group)
+        form = form_of(input_data, target_data, size, in_group, _switched_on(inputs) + _switched_on(targets))
         return Microbatch(input_data, target_data, range(size), form)
 
     def _premade_pairs(self, inputs: object, targets: object, allow_fewer: bool) -> list[tuple]:
@@ -111,6 +112,14 @@ def _settled(part: Part, samples: int, most_rows: float = float("inf")) -> Part:
     if left_over or rows == 0:
         raise ValueError(f"The batch has {samples} samples, so it cannot hold {part}.")
     return replace(part, rows=rows)
+
+
+def _switched_on(batch: object) -> int:
+    """How many of its single floats and flags are not 0."""
+    if isinstance(batch, Tensor):
+        return 0
+    _, found = flatten(batch, lambda each: isinstance(each, float | bool | Tensor | np.ndarray))
+    return sum(bool(each) for each in found if np.ndim(each) == 0)
 
 
 def _copied(value: Any) -> Any:

@@ -41,6 +41,7 @@ class Form(NamedTuple):
     dims: tuple[int | None, ...]  # along which each part of the inputs and targets was cut
     sample_size: int  # the numbers in one sample's inputs
     family: int  # micro-batches of one family can be joined
+    switched_on: int  # the batch's coefficients and flags that are not 0. One that is may hide a term.
 
 
 class Microbatch(NamedTuple):
@@ -62,12 +63,12 @@ class Microbatch(NamedTuple):
         return [self._replace(samples=self.samples[:middle]), self._replace(samples=self.samples[middle:])]
 
 
-def form_of(inputs: Data, targets: Data, samples: int, in_family: bool) -> Form:
+def form_of(inputs: Data, targets: Data, samples: int, in_family: bool, switched_on: int) -> Form:
     """Without `in_family`, its family is 0: it will meet no micro-batches but those of its own batch."""
     parts = [*inputs.parts, *targets.parts]
     size = sum(part.size for part in inputs.parts if part.dim is not None) // samples
     family = checksum([inputs.structure, targets.structure, *map(_but_samples, parts)]) if in_family else 0
-    return Form(tuple(part.dim for part in parts), size, family)
+    return Form(tuple(part.dim for part in parts), size, family, switched_on)
 
 
 def checksum_of(microbatches: Sequence[Microbatch]) -> int:

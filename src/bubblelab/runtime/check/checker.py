@@ -3,6 +3,7 @@
 Every process has a Checker, and all make the same calls at the same time.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -18,6 +19,7 @@ from .trial import Trial
 
 # Of activations on one rank. Beyond that, a trial takes only the micro-batches whose counts differ most.
 TRIAL_BYTES = 4 * 2**20
+GROUPS = range(2, 257)  # of neighbouring samples that a loss may compare, as with pairs of answers
 
 Batch = Sequence[Microbatch]
 
@@ -106,7 +108,7 @@ class Checker:
         return self.last[1]
 
     def _pattern(self, batches: Sequence[Batch]) -> set:
-        """A trial is due for new counts, for a new way of cutting, and for samples twice as large."""
+        """A trial is due for anything in it that is new: counts, cuts, sizes, or a coefficient that was 0."""
         pattern: set = divisor.pattern_of(self.table)
         start = 0
         for batch in batches:
@@ -115,6 +117,9 @@ class Checker:
             start += len(batch)
         for form in {microbatch.form for batch in batches for microbatch in batch}:
             pattern |= {("cut", form.dims), *(("size", n) for n in range(form.sample_size.bit_length()))}
+            pattern |= {("switched on", n) for n in range(form.switched_on)}
+        whole = math.gcd(*(len(microbatch.samples) for batch in batches for microbatch in batch))
+        pattern |= {("splits groups of", size) for size in GROUPS if whole % size}
         return pattern
 
     def _find_rule(self, microbatches: Batch, rules: list[Rule]) -> Rule | None:

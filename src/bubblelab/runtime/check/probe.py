@@ -56,6 +56,11 @@ def _watch(runner: Runner, microbatch: Microbatch, with_loss: bool, noiseless: b
         shared = {id(place.get()) for place in model.shared if isinstance(place, TensorPlace)}
         watcher = Noiseless(None, watched=[each for each in others if id(each) in shared])  # another rank's
         buffers = [(name, buffer, buffer._version) for name, buffer in saved_buffers(model.layers).items()]
+        copied = [
+            (name, each, each._version)
+            for name, each in model.layers.named_parameters()
+            if (runner.options.replicas > 1 or id(each) in shared) and not nn.parameter.is_lazy(each)
+        ]
         recorder = StepRecorder(memory=True, ignore=scratch.tensors)
         how = AS_GIVEN._replace(no_grad=not with_loss)
         random_state = RandomState.capture()
@@ -80,12 +85,18 @@ def _watch(runner: Runner, microbatch: Microbatch, with_loss: bool, noiseless: b
         Held(_name(place), new, new != old, runner.holders[place.key])
         for place, old, new in zip(model.shared, before, after)
     ]
+    rewritten = [name for name, each, version in copied if each._version != version and each.requires_grad]
 
-    ranks = runner.part.channel.all_gather((found, untrained, held, failure_of(watched.error)))
-    probes, all_untrained, all_held, failures = zip(*ranks)
+    ranks = runner.part.channel.all_gather((found, untrained, held, rewritten, failure_of(watched.error)))
+    probes, all_untrained, all_held, all_rewritten, failures = zip(*ranks)
     failure = first_of(failures)
     _require_trained([shape for rank in all_untrained[: runner.part.channel.grid.stages] for shape in rank])
     _require_alike(all_held[: runner.part.channel.grid.stages], failure)
+    for name in chain(*all_rewritten):
+        raise MismatchError(
+            f"A forward changes the parameter {name}, as an Embedding's max_norm does, and other processes "
+            "hold copies of it that would not follow. Remedy: change it in a hook after the optimizer's step."
+        )
     if failure:
         raise Failed(failure)
     return Probe(*map(max, zip(*probes))), outputs

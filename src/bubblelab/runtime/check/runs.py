@@ -142,6 +142,8 @@ class Runner:
             microbatches = [together([each], widen) for each in microbatches]
             for name in self.moving_buffers:
                 _perturb(model.layers.get_buffer(name))
+            for parameter in model.layers.parameters() if self.training else ():
+                _move_off_zero(parameter)
         autocast = None if how.at_least else self.autocast
         part = replace(self.part, stages=model.stages, sizes=None)
         backward = self.training and bool(shares)
@@ -221,8 +223,18 @@ def _folded(grad: Tensor) -> Tensor:
 def _perturb(buffer: Tensor) -> None:
     """A buffer that has converged, as spectral_norm's soon does, would not show that it moves M times."""
     if buffer.is_floating_point():
-        pattern = torch.arange(buffer.numel(), device=buffer.device).cos().view(buffer.shape)
-        buffer.mul_(1 + pattern / 2)
+        buffer.mul_(1 + _pattern_like(buffer) / 2)
+
+
+def _move_off_zero(parameter: nn.Parameter) -> None:
+    """A gate, a head or an adapter that starts at 0 would hide the layers before it until it is trained."""
+    is_plain = not nn.parameter.is_lazy(parameter) and parameter.layout == torch.strided
+    if is_plain and parameter.requires_grad and not parameter.count_nonzero():
+        parameter.data = torch.empty_like(parameter).copy_(_pattern_like(parameter) / 10)
+
+
+def _pattern_like(tensor: Tensor) -> Tensor:
+    return torch.arange(tensor.numel(), device=tensor.device).cos().view(tensor.shape)
 
 
 def saved_buffers(layers: nn.Module) -> dict[str, Tensor]:

@@ -131,8 +131,9 @@ class Trial:
             return mismatch.MOVING_STATE
         if self.probed.has_scalars:
             return mismatch.LOSS_IN_LAYERS
-        ours, theirs = _sum_over(apart.outputs), _sum_over(whole.outputs)
-        if max(self.runner.gather(_relative(ours - theirs, theirs))) > self._tolerance / 10:
+        ours, theirs = _largest(floats_in(apart.outputs)), _largest(floats_in(whole.outputs))
+        gap = _relative(norm(ours - theirs), norm(theirs)) if len(ours) == len(theirs) else math.inf
+        if max(self.runner.gather(gap)) > self._tolerance:
             return mismatch.LAYERS_MIX
         if in_loss <= self._tolerance / 10:
             return mismatch.OWN_GRADIENT
@@ -157,9 +158,10 @@ def _gaps(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> list[tuple[str,
     return rows
 
 
-def _sum_over(outputs: list) -> float:
-    """One that no normalization makes constant."""
-    return sum(float((each.detach().to_dense().double() + 0.5).abs().sum()) for each in floats_in(outputs))
+def _largest(tensors: list[Tensor], count: int = 1000) -> Tensor:
+    """Their largest numbers in order, which do not depend on the dimension that holds the samples."""
+    numbers = torch.cat([torch.empty(0), *(each.detach().to_dense().flatten().cpu() for each in tensors)])
+    return numbers.topk(min(count, len(numbers))).values
 
 
 def _relative(difference: float, size: float) -> float:

@@ -10,6 +10,7 @@ from ..check.mismatch import MismatchError
 from ..shipping.parcels import Change
 from ..shipping.places import GONE, Place, TensorPlace, Variable
 from .changes import Originals
+from .interrupts import interrupts
 from .snapshots import AnyPool
 
 T = TypeVar("T")
@@ -18,7 +19,7 @@ AFTER_ERROR = "its saved state, after an error"
 
 def require_same_call(pool: AnyPool, call: str, value: T) -> list[T]:
     """Returns each process's value."""
-    calls, values = zip(*pool.gather((call, value)))
+    calls, values = zip(*_calls(pool, call, value))
     for process, other in enumerate(calls):
         if other != calls[0]:
             raise RuntimeError(
@@ -30,7 +31,7 @@ def require_same_call(pool: AnyPool, call: str, value: T) -> list[T]:
 
 def wait_for_all_to_fail(pool: AnyPool) -> None:
     """A process that met no error goes on to its next call, and is stopped there by `require_same_call`."""
-    while any(call != AFTER_ERROR for call, _ in pool.gather((AFTER_ERROR, None))):
+    while any(call != AFTER_ERROR for call, _ in _calls(pool, AFTER_ERROR, None)):
         pass
 
 
@@ -94,6 +95,11 @@ def require_same_constants(pool: AnyPool, originals: Originals) -> None:
                 f"differ between processes 0 and {process}. Remedy: seed torch and NumPy alike on all, "
                 "before you make it; or register it as a layer's buffer."
             )
+
+
+def _calls(pool: AnyPool, call: str, value: T) -> list[tuple[str, T]]:
+    pool.meet(call, give_up=interrupts.raise_pending)
+    return pool.gather((call, value))
 
 
 def _weights_and_settings(place: Place, new: Any, originals: Originals, names: frozenset[str]) -> list[str]:

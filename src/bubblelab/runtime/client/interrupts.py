@@ -42,7 +42,7 @@ class Interrupts:
                 self._deferring = False
             if agreed:
                 self._pending = True
-                self._raise_pending()
+                self.raise_pending()
 
     @contextmanager
     def noted(self) -> Iterator[None]:
@@ -63,10 +63,10 @@ class Interrupts:
             signal.signal(signal.SIGINT, handler)
             if ends_by_default:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            self._raise_pending()
+            self.raise_pending()
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        self._raise_pending()
+        self.raise_pending()
         self._pending = True
         # A handler may run in the middle of a print, so it cannot use one.
         os.write(2, b"\nStopping after this step. Interrupt again to stop at once.\n")
@@ -75,9 +75,9 @@ class Interrupts:
         """torchrun soon kills a process that lingers. So only a call, or saving after an error, goes on."""
         self._pending = True
         if not self._deferring and sys.exception() is None:
-            self._raise_pending()
+            self.raise_pending()
 
-    def _raise_pending(self) -> None:
+    def raise_pending(self) -> None:
         if self._pending:
             self._pending = False
             self._usual_handler(signal.SIGINT, None)

@@ -120,7 +120,7 @@ class Pipeline(Options):
         self._first_state = OptimizerState({}, {}, [] if self.scheduler else None)
         self._block = ExitStack()  # what ends with the `with` block
         self._lock = threading.RLock()  # threads may share a pipeline, and take turns
-        self._has_run = False
+        self._good_cuts: set[tuple] = set()  # the dimensions along which batches that ran were cut
         self._skipped = 0
 
     def step(self, inputs: Any, targets: Any = NO_TARGETS, lr: float | None = None) -> Result:
@@ -263,13 +263,14 @@ class Pipeline(Options):
             raise known_to_differ(*ROUTER_LOSS)
         with self._call(method.__name__):
             outcomes = self._workers.with_batches(method, batches, **arguments)
-            advice = "" if self._has_run else _how_it_was_cut(batches[0][0])
+            dims = batches[0][0].form.dims
+            advice = "" if dims in self._good_cuts else _how_it_was_cut(batches[0][0])
             if is_training:
                 grad_norm = self._after_training(outcomes, advice)
             else:
                 grad_norm = None
                 self._workers.require_success(outcomes, advice)
-        self._has_run = True
+        self._good_cuts.add(dims)
         traces = [outcome.trace for outcome in outcomes[: self.schedule.stages] if outcome.trace]
         loss = sum(outcome.loss for outcome in outcomes)
         drew_random = any(outcome.drew_random for outcome in outcomes)
@@ -378,7 +379,7 @@ def _with_recomputation(pace: Costs, virtual_stages: int) -> Costs:
 
 
 def _how_it_was_cut(microbatch: Microbatch) -> str:
-    """For the error of a first batch, where a wrong guess at the cut may be the cause."""
+    """For the error of a batch that is cut in a new way, where a wrong guess may be the cause."""
     inputs = microbatch.inputs
     if (
         inputs is None

@@ -117,6 +117,9 @@ class Pool(Generic[Resident]):
                     answers[rank] = pipe.recv() if pipe.poll(SAVING_SECONDS) else None
         return answers
 
+    def meet(self, call: str, give_up: Callable[[], None]) -> None:
+        """Wait for the other processes that give jobs. Here there are none."""
+
     def gather(self, own: Answer) -> list[Answer]:
         """The value of every process that gives jobs. Here there is just one."""
         return [own]

@@ -1,11 +1,12 @@
 """Run jobs in a process group that somebody else started, such as torchrun."""
 
+import itertools
 import os
 import pickle
 import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Generic
 from weakref import WeakKeyDictionary
@@ -23,6 +24,8 @@ from .failures import Failure
 from .joining import join
 from .pool import Answer, OnError, Pool, Resident
 
+WAKING_SECONDS = 5  # torchrun kills a process 30 s after it has asked it to stop
+PATIENT_WAITS = 6
 MEETING_SECONDS = 120  # for all processes to come to the same point, after each has handled an error
 # By the default group: where they would meet, from such an error until they have.
 _unmet: WeakKeyDictionary[Any, dist.ProcessGroup] = WeakKeyDictionary()
@@ -75,6 +78,8 @@ class TorchrunPool(Generic[Resident]):
             )
         _meet_after_an_error()
         self.hardware, self.local_rank, self.group = join(device)
+        self.meetings = group_for("meetings", backend="gloo")
+        self.meeting: dist.Work | None = None  # one that was given up is still under way
         self.after_errors = group_for("errors", backend="gloo", timeout=timedelta(seconds=MEETING_SECONDS))
         if is_lead() and asked_for(device) == "auto" and torch.cuda.device_count():
             print(f"Running {ranks} ranks on {self.hardware}.", file=sys.stderr)
@@ -115,6 +120,25 @@ class TorchrunPool(Generic[Resident]):
             return [None if self.resident is None else job(self.resident)]
         except Exception as error:
             return [Failure.of(error)]
+
+    def meet(self, call: str, give_up: Callable[[], None]) -> None:
+        """They may be stuck in a collective of the script's. So this wakes now and then, for `give_up`."""
+        _meet_after_an_error()
+        meeting = self.meeting = self.meeting or dist.barrier(self.meetings, async_op=True)
+        for waits in itertools.count(1):
+            with suppress(RuntimeError):
+                meeting.wait(timedelta(seconds=WAKING_SECONDS))
+            if meeting.is_completed():
+                break
+            give_up()
+            if waits == PATIENT_WAITS:
+                print(
+                    f"Process {dist.get_rank()} is still waiting for the others to come to {call}. Each "
+                    "holds a part of the model, so all must call it.",
+                    file=sys.stderr,
+                )
+        self.meeting = None
+        meeting.wait()
 
     def gather(self, own: Answer) -> list[Answer]:
         _meet_after_an_error()

@@ -88,10 +88,9 @@ class Copy:
                 owner.clear() if isinstance(owner, dict) else owner.cache_clear()
 
     def note_values(self) -> None:
-        """Of the tensors that have just come. Call it when they are on their device."""
-        for place in self._tensors():
-            if place.key not in self.checksums:
-                self.checksums[place.key] = _checksum_of_copy(place.get())
+        """Of the tensors that have just come, once on their device. One that has gone frees its key."""
+        known = self.checksums
+        self.checksums = {p.key: known.get(p.key) or _checksum_of_copy(p.get()) for p in self._tensors()}
 
     def moved(self, keys: frozenset[Key]) -> list[str]:
         """Those of these tensors that this process has changed since they came."""
