@@ -220,6 +220,24 @@ def test_a_forward_that_rewrites_a_weight_stops_only_where_that_has_copies():
     stops("changes the parameter 0.weight", layers, ids, y, F.mse_loss)
 
 
+def test_clipping_the_callers_model_stops_the_update_and_leaves_no_patch():
+    model, x = nn.Sequential(*mlp(2)), torch.randn(16, 5)
+    with bl.Pipeline(model, F.mse_loss, SCHEDULE, SGD) as pipeline:
+        model.zero_grad()
+        pipeline.backward(x, x)
+        one_process(model, x, x, F.mse_loss)
+        pipeline.update()
+        trained = pipeline.state_dict()
+        pipeline.backward(x, x)
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        with pytest.raises(bl.MismatchError, match="clip_grad_norm_.*Remedy: clip with clip="):
+            pipeline.update()
+        assert_close(pipeline.state_dict(), trained, tolerance=0)
+        assert set(pipeline.grads().values()) == {None}
+        pipeline.backward(x, x)
+    assert "grad" not in vars(nn.Parameter)
+
+
 def test_another_ranks_weight_that_the_loss_reads_without_a_gradient_stops():
     layers, x = [nn.Linear(5, 5), nn.Linear(5, 5)], torch.randn(16, 5)
     stops("does not train", layers, x, x, lambda out, y: F.mse_loss(out @ layers[0].weight.detach(), y))

@@ -32,6 +32,7 @@ from ..training.rank import Layout, Outcome, Rank
 from .fit import Batch, fit
 from .following import send_changes
 from .given import NO_TARGETS, inputs_and_targets, without_labels
+from .grad_reads import GradReads
 from .interrupts import interrupts
 from .outside_layers import OutsideLayers
 from .predict import Predictor
@@ -117,6 +118,7 @@ class Pipeline(Options):
         self._cutter = Cutter(microbatches, self.input_dims, self.target_dims, self.premade)
         self._outside_layers = OutsideLayers(model.layers, layers)
         self._predictor = Predictor(self._workers)
+        self._grad_reads = GradReads()
         self._first_state = OptimizerState({}, {}, [] if self.scheduler else None)
         self._block = ExitStack()  # what ends with the `with` block
         self._lock = threading.RLock()  # threads may share a pipeline, and take turns
@@ -125,17 +127,20 @@ class Pipeline(Options):
 
     def step(self, inputs: Any, targets: Any = NO_TARGETS, lr: float | None = None) -> Result:
         """`backward`, then `update`, in one round trip to the workers."""
-        self._require_optimizer()
+        self._require_usable_grads()
         return self._run(Rank.step, [(inputs, targets)], lr=self._checked_lr(lr))
 
     def backward(self, inputs: Any, targets: Any = NO_TARGETS, scale: float = 1.0) -> Result:
         """Run the schedule on one batch, and add the gradients of `scale` times its loss to those so far."""
         require_backwards(self.schedule)
-        return self._run(Rank.backward, [(inputs, targets)], scale=float(scale))
+        result = self._run(Rank.backward, [(inputs, targets)], scale=float(scale))
+        if self.optimizer:
+            self._grad_reads.watch(each for _, each in self._outside_layers.parameters)
+        return result
 
     def update(self, lr: float | None = None) -> float | None:
         """Clip, step the optimizer and clear the gradients. With `clip`, returns their norm before it."""
-        self._require_optimizer()
+        self._require_usable_grads()
         lr = self._checked_lr(lr)
         with self._call("update"):
             return self._after_training(self._workers.call(Rank.update, lr=lr))
@@ -159,7 +164,7 @@ class Pipeline(Options):
 
         A batch is (inputs, targets), or with no `loss_fn` one dict. Returns each update's loss.
         """
-        self._require_optimizer()
+        self._require_usable_grads()
         accumulate = require_count("accumulate", accumulate)
 
         def train_on(group: Iterable[Batch]) -> float:
@@ -224,6 +229,7 @@ class Pipeline(Options):
 
     def close(self) -> None:
         """End the workers, and with them the weights that they hold."""
+        self._grad_reads.stop()
         with self._lock:
             self._workers.close()
 
@@ -232,6 +238,7 @@ class Pipeline(Options):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._grad_reads.stop()
         with self._lock, self._block:
             if isinstance(error, Exception | KeyboardInterrupt):
                 self._workers.close_after(error)
@@ -364,6 +371,18 @@ class Pipeline(Options):
         if not math.isfinite(lr):
             raise ValueError(f"lr must be a finite number; got {lr}.")
         return float(lr)
+
+    def _require_usable_grads(self) -> None:
+        """Before an update."""
+        self._require_optimizer()
+        if self._grad_reads.stop():
+            with self._call("update"):
+                self._workers.call(Rank.discard)
+            raise MismatchError(
+                "Since the backward, something such as clip_grad_norm_ or zero_grad has looked for gradients "
+                "in your own model, and found none: they are in the workers. Remedy: clip with clip=, read "
+                "them with pipeline.grads(), or change them in a hook before the optimizer's step."
+            )
 
     def _require_optimizer(self) -> None:
         require_backwards(self.schedule)
