@@ -3,6 +3,8 @@
 import copy
 import os
 import signal
+import subprocess
+import sys
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import assert_close, assert_gone, sized
+from helpers import TORCHRUN, assert_close, assert_gone, sized
 from torch import nn
 
 import bubblelab as bl
@@ -146,6 +148,32 @@ def test_objects_of_a_cells_own_classes_are_kept_too():
     assert after.pop("1._extra_state") == weights.pop("1._extra_state") == Note(1)
     assert_close(after, weights, tolerance=0)
     assert pipeline.optimizer_state()["1.bias"] == {"projector": Note(2)}
+
+
+WITH_NO_BLOCK = """
+import os, sys, torch, bubblelab as bl
+
+x, layers = torch.ones(8, 5), [torch.nn.Linear(5, 5), torch.nn.Linear(5, 5)]
+pipeline = bl.Pipeline(layers, torch.nn.MSELoss(), bl.schedule("1f1b", 2, 2), torch.optim.SGD)
+pipeline.step(x, x)
+if os.environ.get("RANK", "0") == "0":
+    eval(sys.argv[1])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("launcher", "ending", "parts"),
+    [([], "1 / 0", 2), ([], "None", 0), (TORCHRUN, "pipeline.state_dict()", 2), (TORCHRUN, "None", 0)],
+)
+def test_a_script_with_no_with_block_keeps_its_weights_if_it_fails(launcher, ending, parts, tmp_path):
+    (tmp_path / "script.py").write_text(WITH_NO_BLOCK)
+    command, environment = [sys.executable, *launcher, "script.py", ending], {"TMPDIR": str(tmp_path)}
+    done = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | environment, capture_output=True, timeout=200
+    )
+    assert len(list(tmp_path.glob("*/weights-*.pt"))) == parts
+    assert bool(done.returncode) == (b"are kept" in done.stderr) == bool(parts)
 
 
 def die():

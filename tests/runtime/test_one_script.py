@@ -84,6 +84,15 @@ def constants_that_differ_stop_and_weights_that_differ_do_not(rank, model, x):
         pipeline_of(model).step(x, x)
 
 
+def a_rate_or_an_optimizers_constant_that_differs_stops(rank, model, x):
+    message = "0 has come to step with lr=0.0, and process 1 to step with lr=1.0"
+    with pipeline_of(model) as pipeline, pytest.raises(RuntimeError, match=message):
+        pipeline.step(x, x, lr=rank)
+    rates = np.full(2, rank + 1.0)
+    with pytest.raises(bl.MismatchError, match="optimizer or the scheduler holds a tensor or an array"):
+        bl.Pipeline(model, F.mse_loss, sized("1f1b", 2, 2), lambda p: SGD(p, lr=rates[0])).step(x, x)
+
+
 def saving_on_one_process_stops_and_keeps_both_parts(rank, model, x):
     message = "0 has come to state_dict, and process 1 to the end"
     with pytest.raises(RuntimeError, match=message), pipeline_of(model) as pipeline:
@@ -149,6 +158,7 @@ def test_processes_that_differ_are_stopped_and_lose_nothing(tmp_path):
         changing_the_loss_on_one_process_stops,
         a_log_a_cache_and_a_note_on_one_process_are_no_fault,
         constants_that_differ_stop_and_weights_that_differ_do_not,
+        a_rate_or_an_optimizers_constant_that_differs_stops,
         saving_on_one_process_stops_and_keeps_both_parts,
         freezing_on_one_process_before_the_first_step_stops,
         an_error_between_steps_on_one_process_loses_nothing,

@@ -94,6 +94,30 @@ def test_those_functions_under_torchrun():
     check_each(trains_and_resumes_as_one_process, RECIPES)
 
 
+@pytest.mark.slow
+def test_a_hook_that_starts_to_clip_later_stops_until_it_is_switched_off():
+    settings, x = SimpleNamespace(limit=None), torch.randn(8, 5)
+
+    def clip(optimizer, *arguments):
+        if settings.limit:
+            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], settings.limit)
+
+    def make(parameters):
+        optimizer = SGD(parameters, lr=0.1)
+        optimizer.register_step_pre_hook(clip)
+        return optimizer
+
+    with bl.Pipeline(mlp(2), F.mse_loss, sized("1f1b"), make) as pipeline:
+        pipeline.step(x, x)
+        settings.limit, before = 0.1, pipeline.state_dict()
+        for _ in range(2):
+            with pytest.raises(bl.MismatchError, match="optimizer's update differs"):
+                pipeline.step(x, x)
+        assert_close(pipeline.state_dict(), before, tolerance=0)
+        settings.limit = None
+        assert pipeline.step(x, x).loss > pipeline.step(x, x).loss
+
+
 def clipping_through(model):
     def make(parameters):
         optimizer = SGD(parameters, lr=0.1)

@@ -204,6 +204,19 @@ def test_a_term_whose_coefficient_starts_at_zero_is_checked_when_it_counts(numbe
             pipeline.step(x, (x, number(0.5)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("first", "later"), [(1e-9, 1e-2), (1.0, 0.7)])
+def test_a_coefficient_that_moves_away_from_0_or_1_is_checked_again(first, later):
+    layers, x = (
+        [Layer(lambda f, b: f(b[0] + b[1] * (1 - b[1]) * b[0].flip(0))), nn.Linear(5, 5)],
+        torch.randn(16, 5),
+    )
+    with bl.Pipeline(layers, F.mse_loss, SCHEDULE, SGD) as pipeline:
+        pipeline.step((x, first), x)
+        with pytest.raises(bl.MismatchError, match="mixes samples"):
+            pipeline.step((x, later), x)
+
+
 def test_weights_that_start_at_zero_hide_no_layer_that_mixes_samples():
     layers = [Layer(lambda f, x: f(x - x.mean(0))), nn.Linear(5, 5), nn.Linear(5, 5)]
     for layer in layers[1:]:

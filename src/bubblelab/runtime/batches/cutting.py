@@ -13,6 +13,8 @@ from ..shipping.pickling import pickling_errors
 from .microbatches import Data, Microbatch, form_of
 from .sample_dims import Dims, Part, mark_parts
 
+MOST_COEFFICIENTS = 100  # in a batch. Any more floats are data.
+
 
 @dataclass(frozen=True)
 class Cutter:
@@ -115,11 +117,18 @@ def _settled(part: Part, samples: int, most_rows: float = float("inf")) -> Part:
 
 
 def _switched_on(batch: object) -> int:
-    """How many of its single floats and flags are not 0."""
+    """A score that rises when a flag is set, or a single number gets ten times as far from 0 or from 1.
+
+    >>> [_switched_on({"beta": beta}) for beta in (0.0, 1e-6, 0.2, 0.7, 1.0)]
+    [10, 13, 18, 18, 10]
+    """
     if isinstance(batch, Tensor):
         return 0
     _, found = flatten(batch, lambda each: isinstance(each, float | bool | Tensor | np.ndarray))
-    return sum(bool(each) for each in found if np.ndim(each) == 0)
+    singles = [each for each in found if np.ndim(each) == 0][:MOST_COEFFICIENTS]
+    numbers = [each if isinstance(each, float | bool) else each.item() for each in singles]
+    distances = [abs(x - end) for x in numbers if isinstance(x, float) for end in (0, 1)]
+    return sum(x is True for x in numbers) + sum(x >= 10**n for x in distances for n in range(-9, 1))
 
 
 def _copied(value: Any) -> Any:

@@ -41,7 +41,7 @@ class Form(NamedTuple):
     dims: tuple[int | None, ...]  # along which each part of the inputs and targets was cut
     sample_size: int  # the numbers in one sample's inputs
     family: int  # micro-batches of one family can be joined
-    switched_on: int  # the batch's coefficients and flags that are not 0. One that is may hide a term.
+    switched_on: int  # a score of the batch's coefficients and flags. One near 0 or 1 may hide a term.
 
 
 class Microbatch(NamedTuple):

@@ -108,7 +108,7 @@ class Checker:
         return self.last[1]
 
     def _pattern(self, batches: Sequence[Batch]) -> set:
-        """A trial is due for anything in it that is new: counts, cuts, sizes, or a coefficient that was 0."""
+        """A trial is due for anything in it that is new: counts, cuts, sizes, or a larger coefficient."""
         pattern: set = divisor.pattern_of(self.table)
         start = 0
         for batch in batches:

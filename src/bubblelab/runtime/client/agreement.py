@@ -91,7 +91,7 @@ def require_same_constants(pool: AnyPool, originals: Originals) -> None:
     for process, theirs in enumerate(others, 1):
         for shape in {shape for shape, _ in first - theirs} & {shape for shape, _ in theirs - first}:
             raise MismatchError(
-                f"A layer or the loss holds a tensor or an array of shape {list(shape)}, whose numbers "
+                f"{originals.what} holds a tensor or an array of shape {list(shape)}, whose numbers "
                 f"differ between processes 0 and {process}. Remedy: seed torch and NumPy alike on all, "
                 "before you make it; or register it as a layer's buffer."
             )

@@ -4,7 +4,7 @@ from functools import partial
 
 from ..check.mismatch import MismatchError
 from ..training.rank import Rank
-from .agreement import on_all_or_none, require_same_call, require_same_constants, same_changes
+from .agreement import on_all_or_none, require_same_call, same_changes
 from .workers import Workers
 
 
@@ -27,6 +27,7 @@ def _send_recipes(workers: Workers) -> None:
     pool = workers.started()
     (changes,) = same_changes(pool, workers.recipes)
     parcels = on_all_or_none(pool, partial(workers.recipes.parcels, changes, workers.originals))
+    workers.compare_constants(workers.recipes)
     workers.run(lambda rank: partial(Rank.take_recipes, parcel=parcels[rank]))
     workers.recipes.remember(on_gpus=bool(pool.hardware.gpus))
 
@@ -55,8 +56,7 @@ def _send_layers(workers: Workers) -> None:
         )
     ranks = [rank for rank, own in enumerate(changes) if own or originals.has_imported(rank)]
     parcels = on_all_or_none(pool, lambda: {rank: originals.parcel(rank, changes[rank]) for rank in ranks})
-    if pool.has_other_callers and workers.options.check:
-        require_same_constants(pool, originals)
+    workers.compare_constants(originals)
     shared = originals.shared()
     workers.run(lambda rank: partial(Rank.take_changes, parcel=parcels.get(rank), shared=shared))
     originals.remember(on_gpus=bool(pool.hardware.gpus))

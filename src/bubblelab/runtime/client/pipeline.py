@@ -142,7 +142,7 @@ class Pipeline(Options):
         """Clip, step the optimizer and clear the gradients. With `clip`, returns their norm before it."""
         self._require_usable_grads()
         lr = self._checked_lr(lr)
-        with self._call("update"):
+        with self._call("update", lr=lr):
             return self._after_training(self._workers.call(Rank.update, lr=lr))
 
     def evaluate(self, inputs: Any, targets: Any = NO_TARGETS) -> Result:
@@ -177,11 +177,9 @@ class Pipeline(Options):
         """With `manual_scheduler`: step it once. ReduceLROnPlateau is given `metric`."""
         if not self.manual_scheduler:
             raise ValueError("step_scheduler needs manual_scheduler=True; without it, each update steps it.")
-        with self._call("step_scheduler"):
-            outcomes = self._workers.call(
-                Rank.step_scheduler, metric=None if metric is None else float(metric)
-            )
-            self._workers.require_success(outcomes)
+        metric = None if metric is None else float(metric)
+        with self._call("step_scheduler", metric=metric):
+            self._workers.require_success(self._workers.call(Rank.step_scheduler, metric=metric))
 
     def grads(self) -> dict[str, Tensor | None]:
         """The gradients so far, named as nn.Sequential(*layers) names them; a tied weight's are summed."""
@@ -268,10 +266,12 @@ class Pipeline(Options):
         own_loss = self._model.own_loss
         if own_loss and own_loss.mixes_samples and not self.per_microbatch and sum(map(len, batches)) > 1:
             raise known_to_differ(*ROUTER_LOSS)
-        with self._call(method.__name__):
+        with self._call(method.__name__, **arguments):
             outcomes = self._workers.with_batches(method, batches, **arguments)
             dims = batches[0][0].form.dims
             advice = "" if dims in self._good_cuts else _how_it_was_cut(batches[0][0])
+            if method is Rank.backward and self.optimizer:
+                advice += "\nThe gradients since the last update are dropped."
             if is_training:
                 grad_norm = self._after_training(outcomes, advice)
             else:
@@ -319,8 +319,9 @@ class Pipeline(Options):
         return None if self.clip is None else update.grad_norm
 
     @contextmanager
-    def _call(self, name: str) -> Iterator[None]:
+    def _call(self, name: str, **arguments: float | None) -> Iterator[None]:
         """One call to the workers, which begins with whatever the caller has changed since the last."""
+        name += "".join(f" with {key}={value}" for key, value in arguments.items() if value is not None)
         with self._lock, self._uninterrupted():
             if change := self._model.follow_changes():
                 raise MismatchError(f"{change} Remedy: load state_dict() into it, and make a new Pipeline.")

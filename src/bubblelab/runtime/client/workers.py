@@ -1,11 +1,15 @@
 """A pipeline's processes as their caller sees them: start them, give them jobs, and end them."""
 
+import atexit
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from ..batches.microbatches import Microbatch, checksum_of
@@ -76,6 +80,11 @@ class Workers:
         for value in values:
             self.batch_classes += [each for each in classes_in(value) if each not in self.batch_classes]
 
+    def compare_constants(self, originals: Originals) -> None:
+        assert self.pool
+        if self.pool.has_other_callers and self.options.check:
+            require_same_constants(self.pool, originals)
+
     def trained_shapes(self) -> dict[str, torch.Size]:
         return {name: shape for rank in self.call(Rank.trained_shapes) for name, shape in rank.items()}
 
@@ -107,7 +116,7 @@ class Workers:
         """Under torchrun another process may have failed or gone on. Then this one's part is kept."""
         try:
             if self.updates and not self.is_closed:
-                require_same_call(self.started(), "the end of the `with` block", None)
+                require_same_call(self.started(), "the end of the pipeline", None)
         except BaseException as error:
             self.close_after(error)
             raise
@@ -158,8 +167,7 @@ class Workers:
             parcels: Iterable[Parcel] = (originals.parcel(rank, []) for rank in ranks)  # one at a time
             if pool.has_other_callers:
                 require_no_stray_writes(pool, originals)
-                if options.check:
-                    require_same_constants(pool, originals)
+                self.compare_constants(originals)
                 parcels = on_all_or_none(pool, partial(list, parcels))
             builders = (
                 partial(Rank, parcel, shared, programs[rank], ranks_options, self.layout)
@@ -179,10 +187,12 @@ class Workers:
 
     def _start_optimizer(self, pool: AnyPool) -> None:
         parcels = on_all_or_none(pool, partial(self.recipes.parcels, [], self.originals))
+        self.compare_constants(self.recipes)
         start = partial(Rank.start_optimizer, originals=self.recipes.names)
         self.require_success(self.run(lambda rank: partial(start, parcel=parcels[rank])))
         shapes = self.trained_shapes().values()
         self.snapshots.expect(STATE_BYTES * sum(shape.numel() for shape in shapes))
+        atexit.register(_end_with_the_script, weakref.ref(self))
 
     def _part(self, rank: int) -> tuple[dict[int, Layer], dict[str, Any]]:
         rank_of = ranks_of_layers(self.layout.parts, self.schedule)
@@ -197,3 +207,16 @@ class Workers:
         jobs = [job(process % self.schedule.stages) for process in pool.local_ranks]
         timeout = self.options.timeout and calls * self.options.timeout
         return pool.run(jobs, timeout, what, on_error=self.close_after)
+
+
+def _end_with_the_script(reference: weakref.ref[Workers]) -> None:
+    """With no `with` block, the script's end stands for the block's. At a prompt, an error ends nothing."""
+    workers = reference()
+    if workers is None or workers.is_closed or hasattr(sys, "ps1"):
+        return
+    if error := getattr(sys, "last_value", None):  # Python has printed it already
+        printed = len(getattr(error, "__notes__", []))
+        workers.close_after(error)
+        print(*getattr(error, "__notes__", [])[printed:], file=sys.stderr)
+    elif dist.is_initialized():
+        workers.close_together()

@@ -16,6 +16,7 @@ from ..options import MakeOptimizer, MakeScheduler
 from .optimizer_parts import Member, groups_in, is_builtin, make_optimizers, members_in
 from .optimizer_state import OptimizerState
 
+UNSAVED = ("params", "param_names", "fused", "foreach")  # the last two only choose a kernel for the device
 COUNTERS = "counters"  # among a group's saved settings: the optimizer's own numbers, such as its steps
 COMMON = "common"  # and what its `state` holds under a name, for no one parameter
 
@@ -96,9 +97,7 @@ class RankOptimizer:
         """Its tensors are the optimizer's own, and not copies."""
         state = OptimizerState({}, {}, list(self.metrics) if self.make_scheduler else None)
         for member in self.members:
-            settings = {
-                key: value for key, value in member.group.items() if key not in ("params", "param_names")
-            }
+            settings = {key: value for key, value in member.group.items() if key not in UNSAVED}
             settings["base_lr"] = self.base_lrs[id(member.group)]
             if counters := {k: v for k, v in vars(member.optimizer).items() if type(v) in (int, float)}:
                 settings[COUNTERS] = counters

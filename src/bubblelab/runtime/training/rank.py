@@ -153,6 +153,7 @@ class Rank:
     def take_recipes(self, parcel: Parcel) -> None:
         """A variable has changed that the scheduler or a hook on the optimizer may read."""
         self.recipes.receive(parcel, self.copy.found.objects | self.for_originals)
+        self._updater.is_tried = False
 
     def backward(self, batches: Sequence[Batch], autocast: Autocast, scale: float = 1.0) -> Outcome:
         """Add the gradients of the batches, taken as one, to those so far."""

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..check.mismatch import MismatchError
 from ..host.devices import device
 from ..host.random_state import seed_for, seed_generators
 from ..options import Options
@@ -19,6 +20,7 @@ from ..processes.failures import Failure
 from .gradients import narrow_grads
 from .optimizer import RankOptimizer
 from .optimizer_state import OptimizerState
+from .optimizer_trial import try_optimizer
 from .weights import Weights
 
 LARGE_BYTES = 256e6
@@ -51,6 +53,7 @@ class Updater:
         self.backup: State | None = None  # from before the update of the call under way
         self.stepped: set[tuple] = set()  # the kinds of gradient that the optimizer has taken before
         self.is_half_stepped = False  # an update with no backup has failed
+        self.is_tried = True  # the optimizer, since the caller last changed a variable that it may read
         self.stepping = threading.Lock()
 
     def update(self, lr: float | None, has_failed: bool) -> Update:
@@ -59,7 +62,7 @@ class Updater:
         self.weights.sum_shared_grads()
         parameters = self.weights.parameters.values()
         kinds = tuple(None if each.grad is None else each.grad.layout for each in parameters)
-        failure = _no_rate(self.optimizer.scheduler_error) if self.optimizer.scheduler_error else None
+        failure = self._objection()
         own = [self.weights.squared_norm(), has_failed or bool(failure), not self.optimizer.is_builtin]
         own += [kinds not in self.stepped, self._trained_bytes() if self.updates == 0 else 0]
         totals = torch.tensor(own, dtype=torch.float64, device=device())
@@ -132,6 +135,18 @@ class Updater:
         finally:
             self.stepping.release()
 
+    def _objection(self) -> Failure | None:
+        if self.optimizer.scheduler_error:
+            failure = Failure.of(self.optimizer.scheduler_error)
+            return failure._replace(message=f"The scheduler has no rate for this update. {failure.message}")
+        if self.options.check and not (self.is_tried or self.optimizer.is_builtin):
+            try:
+                try_optimizer(self.optimizer)
+            except MismatchError as error:
+                return Failure.of(error)
+        self.is_tried = True
+        return None
+
     def _trained_bytes(self) -> int:
         return sum(each.nbytes for each in self.weights.parameters.values() if each.grad is not None)
 
@@ -147,8 +162,3 @@ class Updater:
 
     def _state(self) -> State:
         return State(self.updates, self.weights.state_dict(at_last_update=True), self.optimizer_state())
-
-
-def _no_rate(error: Exception) -> Failure:
-    failure = Failure.of(error)
-    return failure._replace(message=f"The scheduler has no rate for this update. {failure.message}")
