@@ -93,6 +93,14 @@ def a_rate_or_an_optimizers_constant_that_differs_stops(rank, model, x):
         bl.Pipeline(model, F.mse_loss, sized("1f1b", 2, 2), lambda p: SGD(p, lr=rates[0])).step(x, x)
 
 
+def looking_for_gradients_on_one_process_stops_all(rank, model, x):
+    with pipeline_of(model) as pipeline:
+        pipeline.backward(x, x)
+        assert rank or model[0][0].weight.grad is None
+        with pytest.raises(RuntimeError, match="0 has come to an update after reading .grad"):
+            pipeline.update()
+
+
 def saving_on_one_process_stops_and_keeps_both_parts(rank, model, x):
     message = "0 has come to state_dict, and process 1 to the end"
     with pytest.raises(RuntimeError, match=message), pipeline_of(model) as pipeline:
@@ -159,6 +167,7 @@ def test_processes_that_differ_are_stopped_and_lose_nothing(tmp_path):
         a_log_a_cache_and_a_note_on_one_process_are_no_fault,
         constants_that_differ_stop_and_weights_that_differ_do_not,
         a_rate_or_an_optimizers_constant_that_differs_stops,
+        looking_for_gradients_on_one_process_stops_all,
         saving_on_one_process_stops_and_keeps_both_parts,
         freezing_on_one_process_before_the_first_step_stops,
         an_error_between_steps_on_one_process_loses_nothing,
