@@ -217,6 +217,43 @@ def test_a_coefficient_that_moves_away_from_0_or_1_is_checked_again(first, later
             pipeline.step((x, later), x)
 
 
+def by_boxes(out, samples):
+    return sum((row - boxes).abs().sum() for row, boxes in zip(out, samples)) / sum(map(len, samples))
+
+
+def by_numpy_mask(out, targets):
+    return (out - targets[0]).square()[targets[1] > 0].mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss_fn", [by_boxes, by_numpy_mask])
+def test_a_count_that_torch_does_not_see_is_found_when_it_turns_uneven(loss_fn):
+    layers, x = mlp(2), torch.randn(8, 5)
+    dims = "items" if loss_fn is by_boxes else 0
+    with bl.Pipeline(layers, loss_fn, SCHEDULE, target_dims=dims) as pipeline:
+        for counts in (np.ones(8), np.array([1.0, 0, 3, 1, 0, 2, 1, 1])):
+            y = [torch.randn(int(n), 5) for n in counts] if loss_fn is by_boxes else (x, counts)
+            assert pipeline.backward(x, y).loss == pytest.approx(one_process(layers, x, y, loss_fn)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("invalid", ["raises", "gives NaN"])
+def test_a_weight_that_starts_at_zero_and_may_not_be_negative_is_no_fault(invalid):
+    head, x = nn.Linear(5, 5), torch.randn(16, 5)
+    nn.init.zeros_(head.bias)
+
+    def loss_fn(out, y):
+        mean, variance = out[0], (out[1] + 0.01).expand_as(y)
+        if invalid == "raises":
+            return F.gaussian_nll_loss(mean, y, variance, reduction="sum")
+        return ((mean - y).square() / variance + variance.log()).sum()
+
+    layers = [nn.Linear(5, 5), Layer(lambda f, x: (f(x), f.bias), head)]
+    loss = assert_same(layers, x, x, loss_fn, SCHEDULE).loss
+    with bl.Pipeline(layers, loss_fn, SCHEDULE) as pipeline:  # the variance is no sample's own
+        assert pipeline.evaluate(x, x).loss == pytest.approx(loss)
+
+
 def test_weights_that_start_at_zero_hide_no_layer_that_mixes_samples():
     layers = [Layer(lambda f, x: f(x - x.mean(0))), nn.Linear(5, 5), nn.Linear(5, 5)]
     for layer in layers[1:]:

@@ -46,7 +46,8 @@ class Cutter:
             got = f"{rows[0]} rows" if rows else f"{targets!r:.60}"
             raise ValueError(
                 f"targets must be or hold a tensor with a row for each of the {size} samples; got {got}. "
-                "If the samples lie along another dimension, give input_dims= and target_dims=."
+                "If the samples lie along another dimension, give input_dims= and target_dims=; for a list "
+                "with an item a sample, target_dims='items'."
             )
         return [batch._replace(samples=each) for each in even_ranges(size, min(size, self.microbatches))]
 

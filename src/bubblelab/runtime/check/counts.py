@@ -7,6 +7,7 @@
 [2.0]
 """
 
+import math
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -133,6 +134,16 @@ def totals(value: object, name: str) -> Counts:
     tensors = [torch.as_tensor(each) for each in found]
     whole = [each for each in tensors if not (each.is_floating_point() or each.is_complex())]
     return {Name(f"{TOTAL} {name}", number): float(each.sum()) for number, each in enumerate(whole)}
+
+
+def totals_in_targets(targets: object) -> Counts:
+    """Nor does torch see a count in a NumPy mask, or the `len` of a sample's tensor, such as its boxes."""
+    _, found = flatten(targets, lambda each: isinstance(each, Tensor | np.ndarray))
+    masks = [each for each in found if isinstance(each, np.ndarray) and each.dtype.kind == "f"]
+    values = [sum(math.prod(each.shape) for each in found)]
+    values += [count(mask) for mask in masks for count in (np.sum, np.count_nonzero)]
+    unseen = {Name(f"{TOTAL} sizes and masks", n): float(value) for n, value in enumerate(values)}
+    return totals(targets, "targets") | unseen
 
 
 def _is_whole_numbers(value: object) -> bool:

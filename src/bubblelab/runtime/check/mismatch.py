@@ -13,7 +13,7 @@ STATE_IT = (
     "say what the loss divides by, with reduction='sum', 'mean' or 'tokens', or with loss_weight=, a "
     "function of the targets"
 )
-ONE_SAMPLE = "and put what the loss compares, such as a pair of answers, into one sample"
+ONE_SAMPLE = "keep a pair that the loss compares in one sample"
 CUTS = "input_dims= and target_dims= say which dimension holds the samples, or that all share a tensor"
 
 # Each cause, and its remedy.
@@ -29,7 +29,8 @@ OUTPUTS_MIX = (
 LOSS_MIXES = (
     "the loss compares samples with each other (in-batch negatives, a maximum, a root of a mean), or adds "
     "terms that divide by different counts",
-    f"make it a sum over samples, divided by one count, {ONE_SAMPLE}; or {OTHER_MEANING}",
+    f"make it a sum over samples, divided by one count, which loss_weight= can state; {ONE_SAMPLE}; or "
+    f"{OTHER_MEANING}",
 )
 LATE_COUNT = (
     "the loss divides by a count of something that comes through the layers, such as a mask, which is known "
@@ -44,7 +45,7 @@ LOSS_IN_LAYERS = (
 OWN_GRADIENT = (
     "the losses agree, so a layer adds a gradient of its own, which is counted once for each micro-batch; or "
     "the loss compares samples, and its value does not show that yet, as at the start of DPO",
-    f"return a layer's own loss with its output, {ONE_SAMPLE}; or {OTHER_MEANING}",
+    f"return a layer's own loss with its output; {ONE_SAMPLE}; or {OTHER_MEANING}",
 )
 EQUAL_WEIGHTS = (
     "PyTorch's runtime counts every micro-batch equally, and these have different padding; or the loss is "

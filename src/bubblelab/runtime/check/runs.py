@@ -51,6 +51,7 @@ class Conditions(NamedTuple):
     noiseless: bool = False
     eval_mode: bool = False  # even though the checker is for training
     no_grad: bool = False  # to predict, where a layer may count on it, as `.numpy()` does
+    keeps_zeros: bool = False  # among the weights, where other values are out of their range
 
 
 AS_GIVEN = Conditions(at_least=None)  # with the types, the autocast and the buffers of the real step
@@ -142,7 +143,7 @@ class Runner:
             microbatches = [together([each], widen) for each in microbatches]
             for name in self.moving_buffers:
                 _perturb(model.layers.get_buffer(name))
-            for parameter in model.layers.parameters() if self.training else ():
+            for parameter in model.layers.parameters() if self.training and not how.keeps_zeros else ():
                 _move_off_zero(parameter)
         autocast = None if how.at_least else self.autocast
         part = replace(self.part, stages=model.stages, sizes=None)

@@ -21,7 +21,7 @@ from ..processes.failures import Failed, Failure
 from ..shipping.containers import flatten, map_tensors
 from ..step.loss import LossFn
 from .copies import Copier, ScratchCopy, widened
-from .counts import MEAN_CROSS_ENTROPY, CountingMode, Counts, totals
+from .counts import MEAN_CROSS_ENTROPY, CountingMode, Counts, totals, totals_in_targets
 from .divisor import Table, own_counts
 from .runs import AS_GIVEN, Runner
 
@@ -110,7 +110,7 @@ class Counter:
         shapes = [_shape(microbatch)]
         if (first := self.first) and not (with_sizes and first.sizes):
             if not first.counts:
-                return totals(targets, "targets")
+                return totals_in_targets(targets)
             if len(first.counts) == 1 and first.padding is not None:  # the usual loss, which needs no call
                 return {name: float((targets != first.padding).sum()) for name in first.counts}
             if all(name.function == MEAN_CROSS_ENTROPY for name in first.counts):  # any length will do
@@ -125,7 +125,7 @@ class Counter:
         if self.first is None:
             self.first = mode
             return self._counts(microbatch, with_sizes)
-        return mode.counts | (mode.sizes if with_sizes else {}) | totals(targets, "targets")
+        return mode.counts | (mode.sizes if with_sizes else {}) | totals_in_targets(targets)
 
     @cached_property
     def _loss(self) -> ScratchCopy[LossFn]:

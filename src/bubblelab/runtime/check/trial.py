@@ -70,6 +70,9 @@ class Trial:
         if (verdict.is_random or verdict.failure) and not how.noiseless:
             how = how._replace(noiseless=True)
             verdict = self._attempt(how)
+        if (verdict.failure or not verdict.rule) and self.runner.training:
+            how = how._replace(keeps_zeros=True)
+            verdict = self._attempt(how)
         if verdict.is_random and self.runner.training:
             how = how._replace(eval_mode=True)
             verdict = self._attempt(how)
@@ -96,8 +99,10 @@ class Trial:
 
     def _compare(self, rule: Rule, apart: Run, whole: Run) -> Verdict:
         has_samples = any(each.numel() != 1 for each in floats_in(whole.outputs))
-        own = _gaps(apart.grads, whole.grads), _gaps(apart.state, whole.state), has_samples
-        ranks_grads, ranks_state, have_samples = zip(*self.runner.gather(own))
+        # An output that all samples share, such as a weight, comes with every micro-batch.
+        ours, theirs = (sum(x.numel() for x in floats_in(run.outputs) if x.dim()) for run in (apart, whole))
+        own = _gaps(apart.grads, whole.grads), _gaps(apart.state, whole.state), has_samples, ours != theirs
+        ranks_grads, ranks_state, have_samples, have_shared = zip(*self.runner.gather(own))
         grads = list(chain(*ranks_grads))
         output_grads = math.sqrt(whole.output_grads) if any(have_samples) else 0.0
         gradient = math.hypot(output_grads, *(size for _, _, size in grads))
@@ -107,7 +112,7 @@ class Trial:
         # A loss or a gradient that is nearly zero is all rounding, so each is held against the whole too.
         floor = gradient / 100
         sizes = {"the loss": _relative(apart.loss - whole.loss, abs(whole.loss) + floor)}
-        if any(have_samples):
+        if any(have_samples) and not any(have_shared):
             sizes["the loss's gradient"] = _relative(
                 math.sqrt(apart.output_grads) - output_grads, output_grads
             )
