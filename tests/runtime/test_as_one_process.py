@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import bubblelab as bl
 from bubblelab.runtime.client.changes import Originals
-from bubblelab.runtime.client.outside_layers import require_own_memory
 from bubblelab.runtime.client.recipes import is_data_or_model
 from bubblelab.runtime.shipping.parcels import Copy
 from bubblelab.runtime.shipping.pickling import pickled
@@ -253,7 +252,8 @@ def test_weights_in_one_memory_are_refused_unless_they_lie_apart():
     first, second = nn.Linear(4, 4), nn.Linear(4, 4)
     flat = torch.zeros(4, 8)
     first.weight, second.weight = nn.Parameter(flat[:, :4]), nn.Parameter(flat[:, 4:])
-    require_own_memory([first, second], [])
+    with bl.Pipeline([first, second], F.mse_loss, SCHEDULE, SGD) as pipeline:
+        pipeline.step(flat[:, :4], flat[:, :4])
     second.weight = nn.Parameter(first.weight.T)
     with pytest.raises(bl.MismatchError, match="1.weight lies in the memory of another"):
         bl.Pipeline([first, second], F.mse_loss, SCHEDULE, SGD).step(flat[:, :4], flat[:, :4])
