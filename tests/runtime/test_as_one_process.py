@@ -329,7 +329,6 @@ def test_a_new_tensor_at_an_old_ones_address_is_not_taken_for_it():
         first += 2
         layer.register_buffer("weights", buffer)
         changes = originals.changes()[0] if worker.found.places else []
-        originals.found = [originals.search(originals.parts[0])]
         worker.receive(pickle.loads(pickled(originals.parcel(0, changes), "The layer")))
         worker.note_values()
         originals.remember(on_gpus=False)

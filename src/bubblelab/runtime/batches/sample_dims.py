@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..shipping.containers import flatten, unflatten
+from ..shipping.containers import flatten, is_array, unflatten
 
 Dims = int | None | Literal["auto", "items"] | Mapping[str, "Dims"] | Sequence["Dims"]
 
@@ -78,7 +78,7 @@ def mark_parts(batch: Any, dims: Dims, place: str) -> Any:
             raise ValueError(f"{place} is 'items', so the batch must have a list there; got {batch!r:.60}.")
         return Part(batch, 0)
     if dims is None or (isinstance(dims, int) and not isinstance(dims, bool)):
-        structure, found = flatten(batch, _is_array)
+        structure, found = flatten(batch, is_array)
         return unflatten(structure, [_part(each, dims, place) for each in found])
     if isinstance(dims, Mapping):
         return _mark_by_name(batch, dims, place)
@@ -110,8 +110,4 @@ def _part(value: Tensor | np.ndarray, dim: int | None, place: str) -> Part:
 
 
 def _is_plain_list(batch: object) -> bool:
-    return isinstance(batch, list | tuple) and not flatten(batch, _is_array)[1]
-
-
-def _is_array(value: object) -> bool:
-    return isinstance(value, Tensor | np.ndarray)
+    return isinstance(batch, list | tuple) and not flatten(batch, is_array)[1]

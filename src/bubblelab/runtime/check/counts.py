@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..shipping.containers import flatten
+from ..shipping.containers import flatten, is_array
 
 # Functions whose result's size is a count, each with the place of the argument that decides it.
 SELECTIONS = {"__getitem__": 1, "masked_select": 1, "index_select": 1, "nonzero": 0, "unique": 0}
@@ -138,7 +138,7 @@ def totals(value: object, name: str) -> Counts:
 
 def totals_in_targets(targets: object) -> Counts:
     """Nor does torch see a count in a NumPy mask, or the `len` of a sample's tensor, such as its boxes."""
-    _, found = flatten(targets, lambda each: isinstance(each, Tensor | np.ndarray))
+    _, found = flatten(targets, is_array)
     masks = [each for each in found if isinstance(each, np.ndarray) and each.dtype.kind == "f"]
     values = [sum(math.prod(each.shape) for each in found)]
     values += [count(mask) for mask in masks for count in (np.sum, np.count_nonzero)]

@@ -58,7 +58,7 @@ class Originals:
         self.also = also
         self.lent: dict[int, Loan] = {}
         with pickling_errors(what):
-            self.found = [self.search(part) for part in parts]
+            self.found = [self._search(part) for part in parts]
         self.sent = [Found([], {})] * len(parts)
         self.parameters = self._parameters()
         objects = [each for own in self.found for each in own.objects.values()]
@@ -67,18 +67,10 @@ class Originals:
         self.resets = Resets()
         self.release = weakref.finalize(self, _release, hooks, self.resets)
 
-    def search(self, part: object) -> Found:
-        found = find_places((part, self.also), self.left_out)
-        if world_size():
-            name_alike(users_classes(found.objects.values()))
-            self.lent |= lend(found)
-        return found
-
     def parcel(self, rank: int, changes: list[Change]) -> Parcel:
         """It holds only what that rank has not been sent."""
         with pickling_errors(self.what):
-            if changes or self.has_imported(rank):
-                self.found[rank] = self.search(self.parts[rank])
+            self._search_again(rank, changes)
             return make_parcel(self.parts[rank], self.found[rank], changes, self.sent[rank], self.lent)
 
     def take_resets(self) -> list[Parcel]:
@@ -187,6 +179,18 @@ class Originals:
         filled = [place for place, contents in self.contents.items() if contents]
         self.views = [view for place in filled for view in _views(place.container)]
         self.items = [item for place in filled for view in _views(self.contents[place]) for item in view]
+
+    def _search(self, part: object) -> Found:
+        found = find_places((part, self.also), self.left_out)
+        if world_size():
+            name_alike(users_classes(found.objects.values()))
+            self.lent |= lend(found)
+        return found
+
+    def _search_again(self, rank: int, changes: list[Change]) -> None:
+        """Only a change or an import can lead to new places."""
+        if changes or self.has_imported(rank):
+            self.found[rank] = self._search(self.parts[rank])
 
     def _change(self, place: Place) -> Change | None:
         if isinstance(place, Variable):

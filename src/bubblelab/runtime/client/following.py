@@ -26,8 +26,7 @@ def send_changes(workers: Workers, call: str) -> bool:
 def _send_recipes(workers: Workers) -> None:
     pool = workers.started()
     (changes,) = same_changes(pool, workers.recipes)
-    parcels = on_all_or_none(pool, partial(workers.recipes.parcels, changes, workers.originals))
-    workers.compare_constants(workers.recipes)
+    parcels = workers.recipe_parcels(changes)
     workers.run(lambda rank: partial(Rank.take_recipes, parcel=parcels[rank]))
     workers.recipes.remember(on_gpus=bool(pool.hardware.gpus))
 

@@ -64,7 +64,8 @@ class OutsideLayers:
                 "The inputs were computed from parameters outside the pipeline, and no gradient would go "
                 "back to those. Remedy: make that computation the first layer, or detach the inputs."
             )
-        if any(each is own for each in _parameters_behind(targets) for _, own in self.parameters):
+        behind = set(map(id, _parameters_behind(targets)))
+        if behind and any(id(own) in behind for _, own in self.parameters):
             raise MismatchError(
                 "The targets were computed from the layers' parameters, of which yours are not trained. "
                 "Remedy: compute them inside the layers, and pass them on with the output."

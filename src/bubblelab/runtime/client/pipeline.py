@@ -377,9 +377,8 @@ class Pipeline(Options):
         """Before an update."""
         self._require_optimizer()
         if self._grad_reads.stop():
-            with self._call(
-                "an update after reading .grad in its own model"
-            ):  # under torchrun, on all or none
+            # Under torchrun, this name stops the processes that have come to a plain update.
+            with self._call("an update after reading .grad in its own model"):
                 self._workers.call(Rank.discard)
             raise MismatchError(
                 "Since the backward, something such as clip_grad_norm_ or zero_grad has looked for gradients "

@@ -46,7 +46,7 @@ class Recipes(Originals):
     def parcels(self, changes: list[Change], layers: Originals) -> list[Parcel]:
         """By rank. Each rank must have been sent its `layers`."""
         with pickling_errors(self.what):
-            self.found = [self.search(self.parts[0])]
+            self._search_again(0, changes)
             helds = [{*self.lent, *self.names, *own.objects} for own in layers.sent]
             return [make_parcel(self.parts[0], self.found[0], changes, self.sent[0], held) for held in helds]
 

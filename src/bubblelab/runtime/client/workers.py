@@ -19,7 +19,7 @@ from ..host.settings import current_autocast
 from ..options import Layer, Options
 from ..processes.failures import first_of, raised
 from ..processes.torchrun import start_pool
-from ..shipping.parcels import Parcel
+from ..shipping.parcels import Change, Parcel
 from ..shipping.search import classes_in
 from ..training.placement import ranks_of_layers
 from ..training.rank import Layout, Outcome, Rank
@@ -84,6 +84,12 @@ class Workers:
         assert self.pool
         if self.pool.has_other_callers and self.options.check:
             require_same_constants(self.pool, originals)
+
+    def recipe_parcels(self, changes: list[Change]) -> list[Parcel]:
+        """By rank. Under torchrun, all processes get them or none does."""
+        parcels = on_all_or_none(self.started(), partial(self.recipes.parcels, changes, self.originals))
+        self.compare_constants(self.recipes)
+        return parcels
 
     def trained_shapes(self) -> dict[str, torch.Size]:
         return {name: shape for rank in self.call(Rank.trained_shapes) for name, shape in rank.items()}
@@ -179,15 +185,14 @@ class Workers:
                 ids = [n for own in originals.sent for n, x in own.objects.items() if type(x) is nn.Parameter]
                 require_ties_stated(self.call(Rank.origins, ids=ids))
             if options.optimizer:
-                self._start_optimizer(pool)
+                self._start_optimizer()
             self.recipes.remember(on_gpus=bool(pool.hardware.gpus))
         except BaseException as error:
             self.close_after(error)
             raise
 
-    def _start_optimizer(self, pool: AnyPool) -> None:
-        parcels = on_all_or_none(pool, partial(self.recipes.parcels, [], self.originals))
-        self.compare_constants(self.recipes)
+    def _start_optimizer(self) -> None:
+        parcels = self.recipe_parcels([])
         start = partial(Rank.start_optimizer, originals=self.recipes.names)
         self.require_success(self.run(lambda rank: partial(start, parcel=parcels[rank])))
         shapes = self.trained_shapes().values()

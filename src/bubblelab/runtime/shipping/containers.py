@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from xxhash import xxh3_64
@@ -23,6 +24,10 @@ JUST_THE_TENSOR = b"T"  # the usual structure, which needs no pickle
 
 def is_tensor(value: object) -> bool:
     return isinstance(value, Tensor)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, Tensor | np.ndarray)
 
 
 def flatten(value: object, wanted: Wanted = is_tensor) -> tuple[bytes, list[Any]]:

@@ -31,10 +31,11 @@ def try_optimizer(optimizer: RankOptimizer) -> None:
     # An optimizer that needs real shapes or sparse gradients cannot be tried in this way.
     with suppress(Exception), isolated():
         before = RandomState.capture()
-        difference = _difference(optimizer)
+        copier = Copier(optimizer.make)
+        difference = _difference(optimizer, copier)
         if difference > TOLERANCE and before.has_moved():
             with Noiseless(None):
-                difference = _difference(optimizer)
+                difference = _difference(optimizer, copier)
     if difference > TOLERANCE:
         raise MismatchError(
             f"The optimizer's update differs by {percent(difference)} between being given the whole model, "
@@ -44,22 +45,23 @@ def try_optimizer(optimizer: RankOptimizer) -> None:
         )
 
 
-def _difference(optimizer: RankOptimizer) -> float:
+def _difference(optimizer: RankOptimizer, copier: Copier) -> float:
     own = optimizer.parameters
-    whole = _moves(optimizer, optimizer.whole_model)
-    apart = _moves(optimizer, own)
+    whole = _moves(optimizer, copier, optimizer.whole_model)
+    apart = _moves(optimizer, copier, own)
     ours, theirs = (torch.cat([moves[name].flatten() for name in own]) for moves in (apart, whole))
     return 0.0 if torch.equal(ours, theirs) else float((ours - theirs).norm() / theirs.norm())
 
 
-def _moves(optimizer: RankOptimizer, held: Container[str]) -> dict[str, Tensor]:
+def _moves(optimizer: RankOptimizer, copier: Copier, held: Container[str]) -> dict[str, Tensor]:
     """How far two updates take each of the `held` parameters."""
     meta = {name: _shrunk(each) for name, each in optimizer.whole_model.items()}
     starts = {name: _pattern(meta[name].shape, number) for number, name in enumerate(meta) if name in held}
     tiny = {name: nn.Parameter(start.clone(), meta[name].requires_grad) for name, start in starts.items()}
-    instead = {id(each): tiny.get(name, meta[name]) for name, each in optimizer.whole_model.items()}
-    with Copier(optimizer.make).copy(instead=instead) as make:
-        optimizers = make_optimizers(make, tiny, meta | tiny)
+    tiny_model = meta | tiny
+    instead = {id(each): tiny_model[name] for name, each in optimizer.whole_model.items()}
+    with copier.copy(instead=instead) as make:
+        optimizers = make_optimizers(make, tiny, tiny_model)
         for step, size in enumerate(GRADIENT_SIZES, 1):
             for name, parameter in tiny.items():
                 parameter.grad = size * (step * 7 * starts[name]).cos() if parameter.requires_grad else None
