@@ -23,7 +23,7 @@ def measure(name: str, width: int, seconds: float) -> None:
 
     schedule, batch = bl.schedule("1f1b", 2, 8), bl.text_batch(16, 64)
     pipeline = bl.Pipeline(bl.gpt(4, width), bl.gpt_loss, schedule, torch.optim.AdamW, device="cpu")
-    with patch.object(Snapshots, "_take", timed), pipeline:
+    with pipeline, patch.object(Snapshots, "_take", timed):
         pipeline.step(*batch)
         start = time.perf_counter()
         while time.perf_counter() < start + seconds:

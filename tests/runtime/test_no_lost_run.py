@@ -1,6 +1,7 @@
 """Whatever ends a run, its last update can be had."""
 
 import copy
+import gc
 import os
 import signal
 import subprocess
@@ -176,6 +177,17 @@ def test_a_script_with_no_with_block_keeps_its_weights_if_it_fails(launcher, end
     assert bool(done.returncode) == (b"are kept" in done.stderr) == bool(parts)
 
 
+@pytest.mark.slow
+def test_under_torchrun_the_weights_of_a_closed_pipeline_are_had_by_all_together(tmp_path):
+    on_all = "before = pipeline.state_dict()\npipeline.close()\n"
+    on_all += "torch.testing.assert_close(pipeline.state_dict(), before)\nprint('had by all')\nif "
+    (tmp_path / "script.py").write_text(WITH_NO_BLOCK.replace("if ", on_all))
+    command = [sys.executable, *TORCHRUN, "script.py", "pipeline.state_dict()"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert done.stdout.count("had by all") == 2
+    assert "another has ended. Each holds a part of the model" in done.stderr
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -233,6 +245,18 @@ def test_nothing_is_left_by_a_run_that_ends_well_or_has_trained_nothing(monkeypa
     assert_close(pipeline.state_dict(), nn.Sequential(*pipeline.layers).state_dict())
 
 
+def test_a_run_that_ends_well_has_its_last_update_until_the_pipeline_goes(tmp_path):
+    with trapped(None) as pipeline:
+        _, weights, state = trained(pipeline, 2)
+    assert not kept(tmp_path)
+    pipeline.state_dict()["1.weight"].zero_()
+    assert_has(pipeline, weights, state)
+    files = list(pipeline._workers.snapshots._files.values())
+    del pipeline
+    gc.collect()
+    assert [file.closed for file in files] == [True] * 4
+
+
 def test_a_snapshot_that_cannot_be_written_stops_nothing(monkeypatch, tmp_path):
     with trapped(None) as pipeline:
         trained(pipeline, 1)
@@ -240,6 +264,7 @@ def test_a_snapshot_that_cannot_be_written_stops_nothing(monkeypatch, tmp_path):
         monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
         with pytest.warns(UserWarning, match="No snapshot"):
             trained(pipeline, 1)
+            pipeline.close()
 
 
 def test_a_state_with_other_groups_is_refused_and_costs_nothing():
@@ -311,6 +336,10 @@ def test_a_snapshot_that_cannot_be_written_leaves_the_earlier_one(tmp_path, monk
         (folder,) = kept(tmp_path)
         saved = torch.load(folder / "weights-0.pt") | torch.load(folder / "weights-1.pt")
         assert_close(saved, weights, tolerance=0)
+        with pytest.warns(UserWarning, match="No snapshot of the weights could be saved"):
+            pipeline.close()
+    with pytest.warns(UserWarning, match="after update 2. The run had made 3"):
+        assert_close(pipeline.state_dict(), weights, tolerance=0)
 
 
 @pytest.mark.slow

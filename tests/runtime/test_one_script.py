@@ -198,7 +198,7 @@ def test_a_process_that_waits_alone_says_so_and_saves_its_part_when_told_to_stop
     (tmp_path / "script.py").write_text(SAVING_ALONE)
     command, environment = [sys.executable, *TORCHRUN, "script.py"], os.environ | {"TMPDIR": str(tmp_path)}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
-    assert "Process 0 is still waiting for the others to come to state_dict" in done.stderr
+    assert "Process 0 has come to state_dict, and is still waiting for the others" in done.stderr
     assert sorted(file.name for file in tmp_path.glob("*/weights-*")) == ["weights-0.pt", "weights-1.pt"]
 
 

@@ -174,8 +174,8 @@ def test_a_refused_batch_costs_nothing_and_a_closed_pipeline_says_so():
         with pytest.raises(ValueError, match="batch of 2"):
             pipeline.step(x[:2], x[:2])
         assert pipeline.step(x, x).loss < first
-    with pytest.raises(RuntimeError, match="inside the `with` block"):
-        pipeline.state_dict()
+    with pytest.raises(RuntimeError, match="workers have ended"):
+        pipeline.step(x, x)
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..check.mismatch import MismatchError
+from ..processes.torchrun import ALL_MUST_CALL
 from ..shipping.parcels import Change
 from ..shipping.places import GONE, Place, TensorPlace, Variable
 from .changes import Originals
@@ -14,7 +15,7 @@ from .interrupts import interrupts
 from .snapshots import AnyPool
 
 T = TypeVar("T")
-AFTER_ERROR = "its saved state, after an error"
+AFTER_THE_END = "the saved state of a pipeline that has ended"
 
 
 def require_same_call(pool: AnyPool, call: str, value: T) -> list[T]:
@@ -23,15 +24,14 @@ def require_same_call(pool: AnyPool, call: str, value: T) -> list[T]:
     for process, other in enumerate(calls):
         if other != calls[0]:
             raise RuntimeError(
-                f"Process 0 has come to {calls[0]}, and process {process} to {other}. Each holds a part of "
-                "the model, so all must make the same calls. To save on one, call state_dict() on all."
+                f"Process 0 has come to {calls[0]}, and process {process} to {other}. {ALL_MUST_CALL}"
             )
     return list(values)
 
 
-def wait_for_all_to_fail(pool: AnyPool) -> None:
+def wait_for_all_to_end(pool: AnyPool) -> None:
     """A process that met no error goes on to its next call, and is stopped there by `require_same_call`."""
-    while any(call != AFTER_ERROR for call, _ in _calls(pool, AFTER_ERROR, None)):
+    while any(call != AFTER_THE_END for call, _ in _calls(pool, AFTER_THE_END, None)):
         pass
 
 

@@ -60,7 +60,7 @@ class Pipeline(Options):
     They work on copies, so the caller's layers stay as they were; `state_dict` brings the weights back.
     What you change in the layers or the loss between two calls is sent to them.
     The result is one process's on the whole batch, or MismatchError is raised before any weight moves.
-    If an error or an interrupt ends the block, `state_dict` still works after it.
+    However the block ends, `state_dict` still works after it.
 
     Args:
         layers: Modules that run one after another, as in nn.Sequential. In place of one, a function of no
@@ -226,7 +226,7 @@ class Pipeline(Options):
             saved.warn_of_gaps(trained, has_scheduler=self.scheduler is not None)
 
     def close(self) -> None:
-        """End the workers, and with them the weights that they hold."""
+        """End the workers. The last update stays on disk for as long as this object lives."""
         self._grad_reads.stop()
         with self._lock:
             self._workers.close()
@@ -239,9 +239,10 @@ class Pipeline(Options):
         self._grad_reads.stop()
         with self._lock, self._block:
             if isinstance(error, Exception | KeyboardInterrupt):
-                self._workers.close_after(error)
+                self._workers.close(error)
             else:
-                self._workers.close_together()
+                self._workers.require_same_end()
+                self._workers.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("it holds a Pipeline, as a method's `self` may; use a plain function or a module")
@@ -333,7 +334,7 @@ class Pipeline(Options):
     def _reading(self, name: str) -> Iterator[None]:
         """What has been trained can always be had, even beside a change that the workers cannot follow."""
         with self._lock, self._uninterrupted():
-            if not self._workers.has_failed:
+            if not self._workers.is_closed:
                 self._workers.started()
                 with suppress(ValueError), self._call(name):
                     pass
@@ -341,7 +342,7 @@ class Pipeline(Options):
 
     def _uninterrupted(self) -> AbstractContextManager[None]:
         """With no optimizer there is no training to lose, so an interrupt ends the workers at once."""
-        return interrupts.deferred() if self.optimizer and not self._workers.has_failed else nullcontext()
+        return interrupts.deferred() if self.optimizer and not self._workers.is_closed else nullcontext()
 
     def _stopping_together(self) -> AbstractContextManager[None]:
         """Under torchrun, a rank that stopped between two calls would leave the others in the next."""

@@ -1,12 +1,16 @@
-"""Keep a run's weights and optimizer state on disk: now and then, and when an error ends it."""
+"""Keep a run's weights and optimizer state on disk: now and then, and when it ends."""
 
 import shutil
 import tempfile
 import time
 import warnings
 import weakref
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
 
 from ..processes.failures import Failure
 from ..processes.pool import Pool
@@ -22,7 +26,7 @@ LEAST_SECONDS = 0.05
 
 
 class Snapshots:
-    """Only the newest is kept. It is deleted with this object, unless an error has named it to the user."""
+    """Only the newest is kept. Its files stay open, so this object can read them after their folder has gone."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None
@@ -31,6 +35,9 @@ class Snapshots:
         self.taken_at: float | None = None
         self.last_update_at: float | None = None
         self._delete: weakref.finalize | None = None
+        self._files: dict[str, BinaryIO] = {}
+        self._opened = ExitStack()
+        weakref.finalize(self, self._opened.close)
 
     def expect(self, state_bytes: int) -> None:
         self.seconds = LEAST_SECONDS + state_bytes / BYTES_A_SECOND
@@ -44,15 +51,22 @@ class Snapshots:
         if since < RARITY * self.seconds and since + step < MOST_SECONDS:
             return
         start = time.monotonic()
-        if problem := self._take(pool, updates):
-            warnings.warn(f"No snapshot of the weights could be saved: {problem}.", stacklevel=2)
+        self.take(pool, updates)
         self.seconds = max(LEAST_SECONDS, *pool.gather(time.monotonic() - start))
         self.taken_at = now
 
+    def take(self, pool: AnyPool, updates: int) -> None:
+        if problem := self._take(pool, updates):
+            warnings.warn(f"No snapshot of the weights could be saved: {problem}.", stacklevel=2)
+
+    def load(self, name: str, rank: int) -> Any:
+        file = self._files[f"{name}-{rank}.pt"]
+        file.seek(0)
+        # This run wrote it, in a folder that only its user can open. A layer's extra state may be any object.
+        return torch.load(file, weights_only=False)
+
     def rescue(self, pool: AnyPool, updates: int, error: BaseException) -> None:
         """Save the last update if the workers still can, and add to the error how to get it."""
-        if updates == 0:
-            return
         problem = self._take(pool, updates) if getattr(error, "kind", "") != "killed" else "a worker has gone"
         if self.folder is None:
             error.add_note(
@@ -73,7 +87,8 @@ class Snapshots:
             "model.load_state_dict(torch.load(file), strict=False)."
         )
 
-    def delete(self) -> None:
+    def delete_folder(self) -> None:
+        """Unless an error has named it to the user."""
         if self._delete:
             self._delete()
 
@@ -93,6 +108,8 @@ class Snapshots:
         if failure or None in answers or len(saved) != 1:
             delete()
             return failure.message if failure else "a worker does not answer"
-        self.delete()
+        self.delete_folder()
+        self._opened.close()
+        self._files = {path.name: self._opened.enter_context(path.open("rb")) for path in folder.iterdir()}
         self.folder, self.updates, self._delete = folder, saved.pop(), delete
         return ""

@@ -1,6 +1,6 @@
 """The whole model's gradients, weights and optimizer state, put together from the ranks' parts.
 
-After an error has ended the workers, the parts come from the last snapshot.
+When the workers have ended, the parts come from the last snapshot.
 """
 
 import warnings
@@ -8,14 +8,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from ..training.gradients import total_grad
 from ..training.optimizer_state import OptimizerState
 from ..training.placement import build_layer
 from ..training.rank import Rank
-from .agreement import wait_for_all_to_fail
+from .agreement import wait_for_all_to_end
 from .workers import Workers
 
 T = TypeVar("T")
@@ -35,7 +34,7 @@ def gather_grads(workers: Workers) -> dict[str, Tensor | None]:
 
 
 def gather_weights(workers: Workers) -> OrderedDict[str, Any]:
-    if workers.has_failed:
+    if workers.is_closed:
         parts = _from_snapshot(workers, "weights", lambda rank, part: part) or [_first_weights(workers)]
     else:
         parts = workers.call(Rank.state_dict)
@@ -44,7 +43,7 @@ def gather_weights(workers: Workers) -> OrderedDict[str, Any]:
 
 def gather_optimizer(workers: Workers, first: OptimizerState) -> OptimizerState:
     """`first` is the state before any update."""
-    if workers.has_failed:
+    if workers.is_closed:
         parts = _from_snapshot(workers, "optimizer", lambda rank, part: OptimizerState.from_dict(part))
     else:
         parts = [part for part in workers.call(Rank.optimizer_state) if part]
@@ -53,12 +52,12 @@ def gather_optimizer(workers: Workers, first: OptimizerState) -> OptimizerState:
 
 def from_each_rank(workers: Workers, uses: Mapping[int, Callable[[dict[str, Any]], T]]) -> list[T]:
     """What each function makes of its own rank's weights. No process holds more than one rank's at a time."""
-    if not workers.has_failed:
+    if not workers.is_closed:
         answers = workers.call(Rank.use_weights, uses=uses)
     else:
         answers = _from_snapshot(workers, "weights", lambda rank, part: rank in uses and uses[rank](part))
     if not answers:
-        raise RuntimeError("An error ended this pipeline before it kept any update; there is none to save.")
+        raise RuntimeError("This pipeline ended before it kept any update; there is none to save.")
     return [answers[rank] for rank in uses]
 
 
@@ -67,7 +66,7 @@ def _from_snapshot(workers: Workers, name: str, use: Callable[[int, Any], T]) ->
     pool, snapshots = workers.pool, workers.snapshots
     if pool is None:
         return []
-    wait_for_all_to_fail(pool)
+    wait_for_all_to_end(pool)
     if len(set(pool.gather(snapshots.updates))) > 1:
         raise RuntimeError("The ranks' last snapshots are of different updates, so they make no one model.")
     if snapshots.updates < workers.updates:
@@ -78,13 +77,8 @@ def _from_snapshot(workers: Workers, name: str, use: Callable[[int, Any], T]) ->
         )
     if snapshots.folder is None:
         return []
-    if not snapshots.folder.exists():
-        raise RuntimeError(f"This pipeline is closed, and the files it left in {snapshots.folder} are gone.")
     ranks = [rank for rank in pool.local_ranks if rank < workers.schedule.stages]
-    # This run wrote them, in a folder that only its user can open. A layer's extra state may be any object.
-    own = [
-        use(rank, torch.load(snapshots.folder / f"{name}-{rank}.pt", weights_only=False)) for rank in ranks
-    ]
+    own = [use(rank, snapshots.load(name, rank)) for rank in ranks]
     return [answer for each in pool.gather(own) for answer in each]
 
 

@@ -48,7 +48,6 @@ class Workers:
         self.batch_classes: list[type] = []  # the user's, whose methods a layer or the loss may call
         self.updates = 0
         self.is_closed = False
-        self.has_failed = False  # an error has ended them
 
     def call(self, method: Callable[..., T], **arguments: Any) -> list[T]:
         """Call a method of Rank on every process."""
@@ -110,43 +109,36 @@ class Workers:
             advice = f"\nThat process is rank {rank} of replica {replica}.{advice}"
         raise raised(failure.process, failure, advice)
 
-    def close(self) -> None:
-        self.is_closed = True
-        self.snapshots.delete()
-        if self.pool:
-            self.originals.release()
-            self.recipes.release()
-            self.pool.close()
-
-    def close_together(self) -> None:
+    def require_same_end(self) -> None:
         """Under torchrun another process may have failed or gone on. Then this one's part is kept."""
         try:
             if self.updates and not self.is_closed:
                 require_same_call(self.started(), "the end of the pipeline", None)
         except BaseException as error:
-            self.close_after(error)
+            self.close(error)
             raise
-        self.close()
 
-    def close_after(self, error: BaseException) -> None:
-        """Save what has been trained, if that has not been done yet, and end the workers."""
+    def close(self, error: BaseException | None = None) -> None:
+        """Save what has been trained, and end the workers. `error` is told where to find it."""
+        was_closed, self.is_closed = self.is_closed, True
+        if was_closed or self.pool is None:
+            return
         try:
-            if not self.is_closed:
-                self.has_failed = True
-                if self.pool:
-                    self.snapshots.rescue(self.pool, self.updates, error)
+            if self.updates and error:
+                self.snapshots.rescue(self.pool, self.updates, error)
+            elif self.updates:
+                self.snapshots.take(self.pool, self.updates)
         finally:
-            self.close()
+            self.snapshots.delete_folder()
+            self.originals.release()
+            self.recipes.release()
+            self.pool.close()
 
     def started(self) -> AnyPool:
-        if self.has_failed:
-            raise RuntimeError(
-                "An error has ended this pipeline's workers. Its state_dict() and optimizer_state() still "
-                "work; load them into a new pipeline to go on."
-            )
         if self.is_closed:
             raise RuntimeError(
-                "This pipeline is closed; call its methods, state_dict too, inside the `with` block."
+                "This pipeline's workers have ended, with its `with` block or by an error. Its state_dict() "
+                "and optimizer_state() still work; load them into a new pipeline to go on."
             )
         if self.pool is None:
             self._start()
@@ -188,7 +180,7 @@ class Workers:
                 self._start_optimizer()
             self.recipes.remember(on_gpus=bool(pool.hardware.gpus))
         except BaseException as error:
-            self.close_after(error)
+            self.close(error)
             raise
 
     def _start_optimizer(self) -> None:
@@ -211,7 +203,7 @@ class Workers:
         pool = self.started()
         jobs = [job(process % self.schedule.stages) for process in pool.local_ranks]
         timeout = self.options.timeout and calls * self.options.timeout
-        return pool.run(jobs, timeout, what, on_error=self.close_after)
+        return pool.run(jobs, timeout, what, on_error=self.close)
 
 
 def _end_with_the_script(reference: weakref.ref[Workers]) -> None:
@@ -221,7 +213,7 @@ def _end_with_the_script(reference: weakref.ref[Workers]) -> None:
         return
     if error := getattr(sys, "last_value", None):  # Python has printed it already
         printed = len(getattr(error, "__notes__", []))
-        workers.close_after(error)
+        workers.close(error)
         print(*getattr(error, "__notes__", [])[printed:], file=sys.stderr)
     elif dist.is_initialized():
-        workers.close_together()
+        workers.require_same_end()

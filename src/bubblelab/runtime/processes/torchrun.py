@@ -24,6 +24,10 @@ from .failures import Failure
 from .joining import join
 from .pool import Answer, OnError, Pool, Resident
 
+ALL_MUST_CALL = (
+    "Each holds a part of the model, so all must make the same calls. "
+    "To save on one, call state_dict() on all."
+)
 WAKING_SECONDS = 5  # torchrun kills a process 30 s after it has asked it to stop
 PATIENT_WAITS = 6
 MEETING_SECONDS = 120  # for all processes to come to the same point, after each has handled an error
@@ -125,6 +129,7 @@ class TorchrunPool(Generic[Resident]):
         """They may be stuck in a collective of the script's. So this wakes now and then, for `give_up`."""
         _meet_after_an_error()
         meeting = self.meeting = self.meeting or dist.barrier(self.meetings, async_op=True)
+        has_come = f"Process {dist.get_rank()} has come to {call}"
         for waits in itertools.count(1):
             with suppress(RuntimeError):
                 meeting.wait(timedelta(seconds=WAKING_SECONDS))
@@ -132,13 +137,12 @@ class TorchrunPool(Generic[Resident]):
                 break
             give_up()
             if waits == PATIENT_WAITS:
-                print(
-                    f"Process {dist.get_rank()} is still waiting for the others to come to {call}. Each "
-                    "holds a part of the model, so all must call it.",
-                    file=sys.stderr,
-                )
+                print(f"{has_come}, and is still waiting for the others. {ALL_MUST_CALL}", file=sys.stderr)
         self.meeting = None
-        meeting.wait()
+        try:
+            meeting.wait()
+        except RuntimeError as error:
+            raise RuntimeError(f"{has_come}, and another has ended. {ALL_MUST_CALL}") from error
 
     def gather(self, own: Answer) -> list[Answer]:
         _meet_after_an_error()
