@@ -393,6 +393,30 @@ def test_what_shows_only_on_longer_samples_stops_when_they_come():
 
 
 @pytest.mark.slow
+def test_a_layer_that_training_brings_to_mix_samples_stops():
+    def with_a_capacity(inner, x):
+        over = (x.mean(0) + inner.bias - 5).relu()  # nothing, until the bias has grown
+        return inner(x) - over / 2
+
+    x, y = torch.randn(8, 5), torch.full((8, 5), 10.0)
+    with bl.Pipeline([Layer(lambda _, x: x), Layer(with_a_capacity)], F.mse_loss, SCHEDULE, SGD) as pipeline:
+        pipeline.fit([(x, y)] * 256, progress=False)
+        before = pipeline.state_dict()
+        for _ in range(2):
+            with pytest.raises(bl.MismatchError, match="a layer mixes samples"):
+                pipeline.step(x, y)
+        assert_close(pipeline.state_dict(), before, tolerance=0)
+
+
+@pytest.mark.parametrize(("dtype", "rest"), [(torch.float32, 1e-7), (torch.float64, 1e-14)])
+def test_no_false_alarm_from_a_model_that_fits_its_targets(dtype, rest):
+    model = nn.Sequential(nn.Linear(300, 300), nn.Tanh(), nn.Linear(300, 300)).to(dtype)
+    x = torch.randn(8, 300, dtype=dtype)
+    y = model(x).detach() + rest * torch.randn_like(x)
+    assert bl.run_step(model, x, y, F.mse_loss, bl.schedule("1f1b", 2, 4)).loss < 100 * rest**2
+
+
+@pytest.mark.slow
 def test_premade_microbatches_are_checked_too():
     for lengths in ([3, 3, 3, 3], [1, 2, 3, 4]):
         inputs = [torch.randn(2, length, 5) for length in lengths]

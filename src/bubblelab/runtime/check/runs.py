@@ -52,6 +52,7 @@ class Conditions(NamedTuple):
     eval_mode: bool = False  # even though the checker is for training
     no_grad: bool = False  # to predict, where a layer may count on it, as `.numpy()` does
     keeps_zeros: bool = False  # among the weights, where other values are out of their range
+    nudged: bool = False  # off a perfect fit, where the gradients are all rounding
 
 
 AS_GIVEN = Conditions(at_least=None)  # with the types, the autocast and the buffers of the real step
@@ -145,6 +146,9 @@ class Runner:
                 _perturb(model.layers.get_buffer(name))
             for parameter in model.layers.parameters() if self.training and not how.keeps_zeros else ():
                 _move_off_zero(parameter)
+            for parameter in model.layers.parameters() if how.nudged else ():
+                if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+                    parameter.data = parameter.data * (1 - 1e-6)
         autocast = None if how.at_least else self.autocast
         part = replace(self.part, stages=model.stages, sizes=None)
         backward = self.training and bool(shares)

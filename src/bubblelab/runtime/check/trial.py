@@ -21,7 +21,6 @@ from .runs import AS_GIVEN, Conditions, Run, Runner, floats_in, norm
 
 TOLERANCE = 1e-4  # of a relative difference. Rounding in float32 gives about a hundredth of that.
 FLOAT64_TOLERANCE = 1e-6  # for a model in float64; it leaves room for a small number added to a divisor
-ROUNDING_AT_MOST = 0.2  # a larger difference needs no second opinion
 
 
 class Verdict(NamedTuple):
@@ -76,9 +75,9 @@ class Trial:
         if verdict.is_random and self.runner.training:
             how = how._replace(eval_mode=True)
             verdict = self._attempt(how)
-        if verdict.error and verdict.size < ROUNDING_AT_MOST and not verdict.is_random:
+        if verdict.error and not verdict.is_random and not self.probed.batch_norm:
             # One rounding can flip a ReLU or a router's choice, and that is no small difference.
-            second = self._attempt(how._replace(noiseless=True, at_least=torch.float64))
+            second = self._attempt(how._replace(noiseless=True, at_least=torch.float64, nudged=True))
             verdict = verdict if second.failure else second
         return verdict
 

@@ -26,7 +26,7 @@ LEAST_SECONDS = 0.05
 
 
 class Snapshots:
-    """Only the newest is kept. Its files stay open, so this object can read them after their folder has gone."""
+    """Only the newest is kept. Its files stay open, so they can be read after their folder has gone."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None

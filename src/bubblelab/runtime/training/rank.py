@@ -41,6 +41,9 @@ from .updates import Update, Updater
 from .weights import Weights
 
 Autocast = torch.dtype | None
+# Training can change what a model does, as when a router fills an expert. So the checks start afresh after
+# this many calls, and whenever that number has doubled.
+RECHECKS = {256 * 2**doublings for doublings in range(32)}
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ class Rank:
         self.part = RankPart(stages, len(layout.parts) - 1, program, self.channel, options.recompute, sizes)
         self.checkers: dict[tuple[bool, Autocast], Checker] = {}
         self.take_changes(None, shared)
-        self.evaluations = 0
+        self.backwards = self.evaluations = 0
         self.updater: Updater | None = None
         self.for_originals: dict[int, nn.Parameter] = {}  # what stands here for each, by its id in the caller
         if warm_up.is_needed():
@@ -159,6 +162,9 @@ class Rank:
         """Add the gradients of the batches, taken as one, to those so far."""
         if self.updater:
             self.updater.backup = None
+            if self.backwards in RECHECKS:
+                self.checkers.clear()
+        self.backwards += 1
         with torch.enable_grad():
             return self._run_with_loss(batches, True, autocast, scale)
 
