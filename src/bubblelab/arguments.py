@@ -1,9 +1,10 @@
 """Checks of arguments that several layers share. Each raises a ValueError that names what was wrong."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from itertools import pairwise
 from numbers import Integral, Real
+from typing import Any
 
 
 def require_count(name: str, value: object, least: int = 1) -> int:
@@ -16,6 +17,15 @@ def require_count(name: str, value: object, least: int = 1) -> int:
 def require_positive(name: str, value: object) -> None:
     if value is not None and not (isinstance(value, Real) and float(value) > 0):
         raise ValueError(f"{name} must be a number above 0, or None; got {value!r}.")
+
+
+def plain_numbers(name: str, value: Any) -> Any:
+    """A list, an array or a tensor of them as a tuple, and a tensor of one number as that number."""
+    if isinstance(value, Mapping | Set):  # its keys would pass for the numbers
+        raise ValueError(f"{name} takes numbers in a list, in order; got {value!r:.60}.")
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else value
 
 
 def require_cuts(cuts: object, layers: int, parts: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 import json
 
-from .trace_data import TraceData
+from .trace_data import TraceData, require_trace
 
 FORMAT = 1
 MEANINGS = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
@@ -14,6 +14,7 @@ def to_chrome_json(trace: TraceData) -> str:
     The format counts in microseconds. One unit of simulated time is shown as a second.
     `start` and `end` are ours: the times in seconds and unrounded, for `Trace.load`.
     """
+    require_trace(trace)
     events: list[dict[str, object]] = []
 
     def add(phase: str, name: str, rank: int, time: float, **more: object) -> None:

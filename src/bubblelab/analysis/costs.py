@@ -5,13 +5,13 @@
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
-from ..arguments import require_count
+from ..arguments import plain_numbers, require_count
 from ..schedules.actions import Action
 
 PerStage = float | Sequence[float]
@@ -43,6 +43,7 @@ class Costs:
 
     `backward` is the whole backward (default: twice the forward) and `weight` is its W share (default: half).
     An I takes the rest. Where I and W do not add up to B, give `input`, the time of an I, as well.
+    With `input` and no `backward`, B is I + W.
     `comm` is the latency added to every dependency that crosses ranks. With a `bandwidth`, a transfer also
     occupies its link for `message_bytes / bandwidth`, so transfers queue. A real run plans the order of its
     transfers with `message_bytes`, and delays each by its real bytes.
@@ -71,14 +72,17 @@ class Costs:
             value = getattr(self, name)
             if isinstance(value, ByRank):
                 continue
-            if _is_list(value, name):
-                object.__setattr__(self, name, tuple(_amount(name, each) for each in value))
+            value = plain_numbers(name, value)
+            object.__setattr__(self, name, value)
+            if isinstance(value, tuple):
+                for each in value:
+                    _amount(name, each)
             elif name == "microbatch_scale" and value is not None:
                 raise ValueError(f"microbatch_scale needs one number for each micro-batch; got {value!r}.")
             elif value is not None or name in ("forward", "comm", "message_bytes"):
                 _amount(name, value)
-        if _is_list(self.bandwidth, "bandwidth"):
-            object.__setattr__(self, "bandwidth", tuple(_bandwidth(each) for each in self.bandwidth))
+        if isinstance(bandwidth := plain_numbers("bandwidth", self.bandwidth), tuple):
+            object.__setattr__(self, "bandwidth", tuple(map(_bandwidth, bandwidth)))
         else:
             _bandwidth(self.bandwidth)
         if self.overlapped is not None and _amount("overlapped", self.overlapped) == 0:
@@ -127,6 +131,8 @@ class Costs:
             if w > b and self.input is None:
                 raise ValueError(f"weight ({w}) is a share of backward ({b}), so it cannot be larger.")
         input_half = self._spread("input", virtual_stages, [b - w for b, w in zip(backward, weight)])
+        if self.backward is None and self.input is not None:
+            backward = [i + w for i, w in zip(input_half, weight)]
         return {"F": forward, "B": backward, "I": input_half, "W": weight}
 
     def savings(self, virtual_stages: int) -> list[float]:
@@ -229,12 +235,6 @@ def _link_number(name: str, listed: int, one: int, other: int, ranks: int) -> in
             f"This schedule also sends between rank {high} and rank 0; add that link at the end of {name}."
         )
     return high
-
-
-def _is_list(value: object, name: str) -> TypeGuard[Iterable[object]]:
-    if isinstance(value, Mapping | Set):  # its keys would pass for the numbers
-        raise ValueError(f"{name} takes numbers in a list, in order; got {value!r:.60}.")
-    return isinstance(value, Iterable) and not isinstance(value, str)
 
 
 def _bandwidth(value: object) -> Real | None:

@@ -25,6 +25,7 @@ from .collector import young_collections_only
 from .costs import Costs
 from .replay import Replay
 from .trace import Trace
+from .trace_data import require_trace
 from .trace_files.clocks import on_one_clock, without_waits
 
 Key = TypeVar("Key", bound=Hashable)
@@ -44,11 +45,7 @@ class Explanation:
     """`work` and the four `causes` add up to the trace's makespan; `makespans` has the running totals."""
 
     def __init__(self, trace: Trace) -> None:
-        if not isinstance(trace, Trace):
-            raise ValueError(
-                "Expected a trace, such as a run's .trace, bl.simulate(schedule) or bl.Trace.load(path); "
-                f"got {trace!r:.60}."
-            )
+        require_trace(trace)
         trace = _in_floats(trace)
         with young_collections_only():
             replay = Replay(trace)

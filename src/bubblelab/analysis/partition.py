@@ -7,7 +7,7 @@ from fractions import Fraction
 from itertools import accumulate
 from numbers import Rational
 
-from ..arguments import require_count
+from ..arguments import plain_numbers, require_count
 
 
 def partition(weights: Iterable[float], parts: int) -> list[int]:
@@ -54,8 +54,8 @@ def partition(weights: Iterable[float], parts: int) -> list[int]:
 
 def _whole_numbers(weights: Iterable[float]) -> list[int]:
     """The weights in exact proportion, so that rounding cannot change which cut is best."""
+    given = plain_numbers("weights", weights)
     try:
-        given = list(weights.tolist() if hasattr(weights, "tolist") else weights)
         # Adding 0 refuses a string, which float() alone would read as a number.
         exact = [Fraction(w) if isinstance(w, Rational) else Fraction(float(w + 0)) for w in given]
     except (TypeError, ValueError, OverflowError):

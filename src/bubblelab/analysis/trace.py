@@ -8,11 +8,10 @@ from functools import cached_property
 from numbers import Real
 from os import PathLike
 
-from ..arguments import require_count
 from .causes import Wait, find_critical_path, waits
 from .events import Event
 from .pacing import is_disturbed
-from .trace_data import Kind, TraceData
+from .trace_data import Kind, TraceData, require_trace
 from .trace_files import storage
 from .trace_files.clocks import clock_offsets
 
@@ -29,7 +28,9 @@ class Trace(TraceData):
 
         Without `one_clock`, the parts are one whole step, and their clocks are aligned by its messages.
         """
-        parts = list(parts)
+        parts = list(parts) if isinstance(parts, Iterable) else [parts]
+        for part in parts:
+            require_trace(part)
         recorded = [event for part in parts for event in part.events]
         if not recorded:
             raise ValueError("There is nothing to join: no rank recorded an action.")
@@ -70,11 +71,9 @@ class Trace(TraceData):
 
     def why(self, rank: int, time: float) -> Wait | None:
         """What `rank` waits for at `time`; None if it is busy or has finished."""
-        if require_count("rank", rank, least=0) >= len(self.rows):
-            raise ValueError(f"This trace has ranks 0 to {len(self.rows) - 1}; got {rank}.")
         if not isinstance(time, Real) or not float(time) >= 0:
             raise ValueError(f"time must be a number, 0 or more; got {time!r}.")
-        gaps = self._waits_by_rank[rank]
+        gaps = self._waits_by_rank[self.require_rank(rank)]
         begun = bisect_right(gaps, time, key=lambda wait: wait.start)
         if begun > 0 and time < gaps[begun - 1].end:
             return gaps[begun - 1]

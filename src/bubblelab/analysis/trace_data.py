@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
+from ..arguments import require_count
 from ..schedules.actions import Action
 from ..schedules.catalog import title
 from ..schedules.memory import held_after_each
@@ -75,9 +76,14 @@ class TraceData:
     def _idle_share(self, length: float) -> float:
         return max(0.0, 1 - sum(self.busy) / (len(self.rows) * length)) if length else 0.0
 
+    def require_rank(self, rank: int) -> int:
+        if require_count("rank", rank, least=0) >= len(self.rows):
+            raise ValueError(f"This trace has ranks 0 to {len(self.rows) - 1}; got {rank}.")
+        return rank
+
     def held(self, rank: int, kept: float = 1) -> list[tuple[float, float]]:
         """(time, activations held from then on). `kept` is the share that stays between an I and its W."""
-        row = self.rows[rank]
+        row = self.rows[self.require_rank(rank)]
         if self.schedule.forwards_only:  # no backward will come, so nothing is kept for one
             return [step for event in row for step in ((event.start, 1), (event.end, 0))]
         # A forward takes its memory as it starts, and a backward gives it up as it ends.
@@ -114,3 +120,11 @@ class TraceData:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.label}>"
+
+
+def require_trace(trace: object) -> None:
+    if not isinstance(trace, TraceData):
+        raise ValueError(
+            "Expected a trace, such as a run's .trace, bl.simulate(schedule) or bl.Trace.load(path); "
+            f"got {trace!r:.60}."
+        )

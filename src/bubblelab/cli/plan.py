@@ -7,16 +7,13 @@ import textwrap
 from dataclasses import asdict, fields
 from pathlib import Path
 
-from ..analysis.planner import Plan, as_model, plan
+from ..analysis.planner import Plan, plan
 from ..analysis.planner.cluster import GPUS, Cluster
 from ..analysis.planner.comparison import compare, comparison_table
-from ..analysis.planner.config import from_config
 from ..analysis.planner.layout import Layout
-from ..analysis.planner.model import Model
 from ..analysis.planner.presets import PRESETS
 from ..analysis.planner.runs import Run, published_runs, read_runs
 from ..arguments import require_positive
-from ..files import read_json
 from ..schedules.exports import torchtitan_text
 from .options import count
 
@@ -76,9 +73,7 @@ def run(args: argparse.Namespace) -> None:
     if args.model is None or args.gpus is None:
         raise ValueError("Give --model and --gpus, or --runs.")
     require_positive("--tokens", args.tokens)
-    found = plan(
-        _model(args.model), Cluster(args.gpus, **hardware), args.batch, args.sequence, args.microbatch
-    )
+    found = plan(args.model, Cluster(args.gpus, **hardware), args.batch, args.sequence, args.microbatch)
     if found.layouts and len(found.layouts[: args.choose]) < args.choose:
         raise ValueError(f"--choose must be a row from 1 to {len(found.layouts)}; got {args.choose}.")
     if args.json:
@@ -94,14 +89,6 @@ def _print_runs(runs: list[Run], as_json: bool) -> None:
     if unread := sorted(frozenset().union(*(run.unread for run in runs))):
         print(f"These columns mean nothing here, and were not used: {', '.join(unread)}.", file=sys.stderr)
     print(json.dumps([compare(run) for run in runs], indent=1) if as_json else comparison_table(runs))
-
-
-def _model(given: str) -> Model:
-    path = Path(given)
-    if given.lower() in PRESETS or not (path.exists() or path.suffix == ".json" or path.name != given):
-        return as_model(given)
-    path = path / "config.json" if path.is_dir() else path
-    return from_config(read_json(path), path.name)
 
 
 def _torchtitan(found: Plan, choice: int) -> tuple[dict[str, object] | None, str | None]:

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_sizes(parser)
     parser.add_argument("--forward", type=float, default=1, metavar="T", help="default: 1")
     parser.add_argument("--backward", type=float, metavar="T", help="default: twice the forward")
-    parser.add_argument("--weight", type=float, metavar="T", help="the W share of it (default: half)")
+    parser.add_argument("--weight", type=float, metavar="T", help="the time of a W (default: half a B)")
     parser.add_argument("--comm", type=float, default=0, metavar="T", help="a link's latency (default: 0)")
     parser.add_argument(
         "--overlapped",

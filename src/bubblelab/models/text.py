@@ -33,6 +33,6 @@ def _tokens(text: str | None) -> Tensor:
         from pydoc_data.topics import topics
 
         text = "\n".join(topics[name] for name in sorted(topics))
-    if not text:
-        raise ValueError("The text is empty.")
+    if not text or not isinstance(text, str):
+        raise ValueError(f"The text is empty, or is not a string; got {text!r:.60}.")
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)

@@ -38,6 +38,8 @@ class Schedule:
         name: str = "custom",
         pairs: Mapping[Action, Action] | None = None,
     ) -> None:
+        if not isinstance(rows, Iterable):
+            raise ScheduleError(f"A Schedule takes a list of actions for each rank; got {rows!r:.60}.")
         object.__setattr__(self, "rows", tuple(_as_row(rank, row) for rank, row in enumerate(rows)))
         object.__setattr__(self, "name", name)
         object.__setattr__(self, "pairs", _as_pairs(self.rows, pairs) if pairs else {})

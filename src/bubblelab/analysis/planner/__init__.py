@@ -7,13 +7,16 @@
 """
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from ...arguments import require_count
+from ...files import read_json
 from ...tables import table
 from .choices import RECOMPUTE, best_of, options
 from .cluster import Cluster
@@ -132,10 +135,10 @@ class Plan:
         return choice
 
     def _chosen(self, choice: int) -> Layout:
-        if not isinstance(choice, int):
+        if not isinstance(choice, Integral):
             raise ValueError(f"Give a place in plan.layouts, such as 0; got {choice!r:.40}.")
         try:
-            return self.layouts[choice]
+            return self.layouts[int(choice)]
         except IndexError:
             raise IndexError(
                 self.reason or f"This plan has {len(self.layouts)} layouts; got {choice}."
@@ -143,7 +146,7 @@ class Plan:
 
 
 def plan(
-    model: str | Mapping[str, Any] | Model,
+    model: str | Path | Mapping[str, Any] | Model,
     cluster: Cluster,
     batch: int | None = None,
     sequence: int | None = None,
@@ -151,7 +154,8 @@ def plan(
 ) -> Plan:
     """For each tensor, context and pipeline size, and for ZeRO-3, the quickest layout that fits.
 
-    `model` is a preset's name or the contents of a config.json. `batch` and `microbatch` count sequences.
+    `model` is a preset's name, the path of a config.json, or its contents as a dict.
+    `batch` and `microbatch` count sequences.
     """
     model = as_model(model)
     if not isinstance(cluster, Cluster):
@@ -162,15 +166,18 @@ def plan(
     return Plan(model, cluster, BatchShape(sequences, length, size))
 
 
-def as_model(model: str | Mapping[str, Any] | Model) -> Model:
-    if isinstance(model, str):
-        if model.lower() not in PRESETS:
-            raise ValueError(
-                f"There is no preset called {model!r}; choose from {', '.join(PRESETS)}, "
-                "or give the contents of a config.json."
-            )
-        return PRESETS[model.lower()]
-    return model if isinstance(model, Model) else from_config(model)
+def as_model(model: str | Path | Mapping[str, Any] | Model) -> Model:
+    if not isinstance(model, str | Path):
+        return model if isinstance(model, Model) else from_config(model)
+    if str(model).lower() in PRESETS:
+        return PRESETS[str(model).lower()]
+    path = Path(model, "config.json") if os.path.isdir(model) else Path(model)
+    if os.path.exists(path) or path.suffix == ".json":
+        return from_config(read_json(path), path.name)
+    raise ValueError(
+        f"There is no preset called {model!r:.60}; choose from {', '.join(PRESETS)}, "
+        "or give the path of a config.json."
+    )
 
 
 def _cells(layout: Layout) -> list[object]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
-from ...arguments import require_count
+from ...arguments import plain_numbers, require_count
 from ...schedules.catalog import lookup
 from ...schedules.limits import require_size
 from .job import Job
@@ -134,8 +134,8 @@ def _layers(job: Job, layers: Sequence[int] | None, virtual_stages: int) -> tupl
         )
     if layers is None:
         return None
-    counts = tuple(layers) if isinstance(layers, Iterable) else ()
-    are_counts = all(isinstance(count, int) and count >= 0 for count in counts)
+    counts = plain_numbers("layers", layers)
+    are_counts = isinstance(counts, tuple) and all(isinstance(count, int) and count >= 0 for count in counts)
     if not are_counts or len(counts) != virtual_stages or sum(counts) != depth:
         raise ValueError(
             f"layers must list {virtual_stages} counts, one for each virtual stage, that add up to {depth}; "

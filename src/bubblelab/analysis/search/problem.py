@@ -46,7 +46,7 @@ class Problem:
         if not isinstance(costs, Costs | None):
             raise ValueError(f"Expected costs such as bl.Costs(forward=1, backward=2); got {costs!r:.60}.")
         if not isinstance(cap, Real) or not cap >= 1:
-            raise ValueError(f"max_activations must be at least 1; got {cap!r}.")
+            raise ValueError(f"max_activations must be one number for all ranks, at least 1; got {cap!r}.")
         if not isinstance(kept, Real) or not 0 <= kept <= 1:
             raise ValueError(f"kept is a share, from 0 to 1; got {kept!r}.")
         costs = costs or Costs()

@@ -9,7 +9,7 @@ from ....analysis.costs import Costs
 from ....analysis.partition import partition
 from ....analysis.simulation import simulate
 from ....analysis.trace import Trace
-from ....arguments import require_count, require_cuts
+from ....arguments import plain_numbers, require_count, require_cuts
 from ....schedules.catalog import schedule
 from ....schedules.generators import even_ranges
 from ....schedules.schedule import Schedule
@@ -33,7 +33,7 @@ class CutsApp(SliderApp):
         microbatches: int = 8,
         cuts: Sequence[int] | None = None,
     ) -> None:
-        times = list(times) if isinstance(times, Iterable) else times
+        self._times = plain_numbers("times", times)
         if not 2 <= require_count("stages", stages) <= MOST_STAGES:
             raise ValueError(f"explore_cuts takes 2 to {MOST_STAGES} stages; got {stages}.")
         self.microbatches = require_count("microbatches", microbatches)
@@ -41,12 +41,12 @@ class CutsApp(SliderApp):
             raise ValueError(
                 f"explore_cuts takes 1 to {MOST_MICROBATCHES} micro-batches; got {microbatches}."
             )
-        self._balanced = partition(times, stages)
-        if not any(times):
+        self._balanced = partition(self._times, stages)
+        if not any(self._times):
             raise ValueError("Every layer's time is 0, so there is nothing to balance.")
-        self._times = [float(time) for time in times]
-        self._uniform = [0, *(part.stop for part in even_ranges(len(times), stages))]
-        self.cuts = self._uniform if cuts is None else require_cuts(cuts, len(times), stages)
+        self._times = [float(time) for time in self._times]
+        self._uniform = [0, *(part.stop for part in even_ranges(len(self._times), stages))]
+        self.cuts = self._uniform if cuts is None else require_cuts(cuts, len(self._times), stages)
 
     def values(self) -> dict[str, Any]:
         cuts = {f"cut-{rank}": cut for rank, cut in enumerate(self.cuts[1:-1], start=1)}
