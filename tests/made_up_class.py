@@ -46,7 +46,8 @@ def stand_in(submissions, rules, jobs, keep, isolation):
             continue
         first = ExerciseMark("first", min(points, 14), 14, "first: run.")
         second = ExerciseMark("second", max(points - 14, 0), 6, "second: run.", doubt=doubt)
-        keep(index, Grade(notebook.name, number, (first, second), written=written, student=notebook.student))
+        more = {"written": written, "student": notebook.student, "part_marks": rules.part_marks}
+        keep(index, Grade(notebook.name, number, (first, second), **more))
 
 
 def zipped(files):

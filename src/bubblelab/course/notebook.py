@@ -11,6 +11,7 @@ from .lab_calls import read_calls
 from .labs import PROJECT, LabId
 
 LAB_FORMAT = 1  # of the `bubblelab` entry in a lab's metadata
+ADDED_TEXT = "text_"  # opens the id of the cell that states an instructor's own exercise
 SOURCE = re.compile(r'"cell_type":\s*"(\w+)"|"source":\s*')
 BLANK_LINES = re.compile(r"\A\s*\n")
 
@@ -21,6 +22,7 @@ class NotebookCell:
     text: str
     tags: tuple[str, ...] = ()
     graded_as: str = ""  # its nbgrader `grade_id`, if it carries points
+    is_added_text: bool = False  # it states an instructor's own exercise
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ def _cell(cell: dict[str, Any]) -> NotebookCell:
     tags = metadata.get("tags")
     nbgrader = _entry(metadata, "nbgrader")
     graded_as = str(nbgrader.get("grade_id", "")) if nbgrader.get("grade") else ""
-    return NotebookCell(kind, text, tuple(map(str, tags)) if isinstance(tags, list) else (), graded_as)
+    tags = tuple(map(str, tags)) if isinstance(tags, list) else ()
+    return NotebookCell(kind, text, tags, graded_as, str(cell.get("id")).startswith(ADDED_TEXT))
 
 
 def _salvage(text: str) -> list[NotebookCell]:

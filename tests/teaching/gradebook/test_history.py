@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT
-from made_up_class import CANVAS, PLAIN, feedback, grade, lab, settle, stand_in, table
+from made_up_class import CANVAS, PLAIN, feedback, grade, lab, settle, stand_in, table, zipped
 
 from bubblelab.cli import main
 from bubblelab.course.notebook import Notebook
@@ -30,6 +30,43 @@ def test_written_marks_reach_the_gradebook_and_survive_a_regrade():
     grade(files | {"s002.ipynb": lab(3)}, roster=PLAIN)
     assert table("grades-canvas.csv", "Lab 3") == [("24",), ("16.5",), ("3",)]
     assert "16.5 of 24" in Path("grades-feedback", feedback()[0]).read_text()
+
+
+def test_a_whole_folder_for_a_later_lab_changes_no_mark_unseen_and_earns_no_zero():
+    grade({"bstudent_LATE_4102_902_a.ipynb": lab(6)}, roster=CANVAS)
+    folder = zipped({"2.ipynb": lab(0, 2), "3.ipynb": lab(16), "5.ipynb": lab(5, 5)})
+    others = {"astudent_4101_911_a.ipynb": lab(5, 5), "cstudent_4103_913_a.ipynb": lab(5, 5)}
+    grade(others | {"bstudent_4102_912_labs.zip": folder}, roster=CANVAS)
+    own = {row["lab"]: row for row in table() if row["id"] == "s002"}
+    found = {number: (row["total"], row["regrade"]) for number, row in own.items()}
+    assert found == {"2": ("", "yes"), "3": ("16", "yes"), "5": ("5", "")}
+    assert "gave 6 for bstudent_LATE_4102_902_a.ipynb, which was late" in own["3"]["notes"]
+
+
+def test_part_marks_are_for_all_of_a_lab_or_for_none(capsys):
+    grade({"s001.ipynb": lab(3)}, "--part-marks", roster=PLAIN)
+    grade({"s002.ipynb": lab(3)}, roster=PLAIN, code=2)
+    assert "Student A (s001) was given with --part-marks" in capsys.readouterr().err
+    grade({"s002.ipynb": lab(3, 2)}, roster=PLAIN)
+    grade({"s001.ipynb": lab(0), "s002.ipynb": lab(0)}, roster=PLAIN)
+
+
+def test_a_regrade_with_no_deadline_keeps_the_lateness():
+    roster = "name,id,submitted\nStudent A,s001,2027-03-06 02:00\n"
+    for options in (["--due", "2027-03-05"], []):
+        grade({"s001.ipynb": lab(3)}, *options, roster=roster)
+        assert table("grades.csv", "late", "hours_late", "regrade") == [("yes", "2", "")]
+    grade({"s001.ipynb": lab(3)}, "--due", "2027-03-06", roster=roster)
+    assert table("grades.csv", "late") == [("no",)]
+
+
+def test_a_column_of_ones_own_stays_on_the_sheet_of_doubts():
+    grade({"s001.ipynb": lab(3)}, roster=PLAIN)
+    sheet = Path("grades-doubts.csv")
+    lines = zip(sheet.read_text().splitlines(), ["Agreed", "ill", "ask the dean"], strict=True)
+    sheet.write_text("\n".join(map(",".join, lines)))
+    assert settle("s002", "whole lab", "12") == 0
+    assert table("grades-doubts.csv", "mark", "Agreed") == [("12", "ill"), ("", "ask the dean")]
 
 
 def test_a_fault_is_no_zero(capsys):
@@ -79,6 +116,13 @@ def test_results_of_format_2_open_with_their_sheet_of_doubts():
     shutil.copy(ROOT / "tests/stored/grades-doubts-1.csv", "grades-doubts.csv")
     assert main(["grade", "--marks-only"]) == 0
     assert table("grades.csv", "final", "regrade") == [("9", "yes"), ("18.5", ""), ("0", "")]
+
+
+def test_results_of_format_3_know_their_own_scores_and_their_part_marks(capsys):
+    shutil.copy(ROOT / "tests/stored/grades-results-3.json", "grades-results.json")
+    assert main(["grade", "--marks-only"]) == 0
+    assert "A, Student (s001) from 14.00 to 16" in capsys.readouterr().out
+    grade({"bstudent_4102_903_a.ipynb": lab(9)}, roster=CANVAS, code=2)
 
 
 def test_late_work_joins_the_table():

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from made_up_class import CANVAS, PLAIN, WORKSHEET, feedback, grade, lab, table, zipped
 
+from bubblelab.cli import main
+
 
 def test_canvas(capsys):
     files = {
@@ -96,6 +98,30 @@ def test_a_mark_that_was_changed_in_canvas_outlasts_a_late_batch(capsys):
     grade({"cstudent_LATE_4103_903_a.ipynb": lab(5)}, roster=later)
     assert table("grades-canvas.csv", "ID", "Lab 3: 1F1B (77)")[1:] == [("4101", "14"), ("4103", "5")]
     assert "B, Student (s002) keeps 7.00" in capsys.readouterr().out
+
+
+def test_a_penalty_in_canvas_outlasts_a_regrade_of_the_same_work_but_not_new_work():
+    files = {"astudent_4101_901_a.ipynb": lab(14), "bstudent_4102_902_a.ipynb": lab(9)}
+    grade(files, roster=CANVAS)
+    later = CANVAS.replace("sb,One,", "sb,One,7.00")
+    for _ in range(2):
+        grade(files, roster=later)
+        assert table("grades-canvas.csv", "ID")[1:] == [("4101",)]
+    grade({"bstudent_4102_903_a.ipynb": lab(12)}, roster=later)
+    assert table("grades-canvas.csv", "ID", "Lab 3: 1F1B (77)")[2] == ("4102", "12")
+
+
+def test_a_corrected_written_mark_replaces_the_score_that_was_imported():
+    def mark(before, after):
+        sheet = Path("grades-written.md")
+        sheet.write_text(sheet.read_text().replace(f"\nMark: {before}", f"\nMark: {after}", 1))
+        assert main(["grade", "--marks-only"]) == 0
+
+    grade({"astudent_4101_901_a.ipynb": lab(10, written="Because.")}, roster=CANVAS)
+    mark("", 4)
+    grade({"bstudent_4102_902_a.ipynb": lab(9)}, roster=CANVAS.replace("sa,One,", "sa,One,14.00"))
+    mark(4, 3)
+    assert table("grades-canvas.csv", "ID", "Lab 3: 1F1B (77)")[1] == ("4101", "13")
 
 
 def test_a_worksheets_zeros_are_listed_to_enter_by_hand(capsys):

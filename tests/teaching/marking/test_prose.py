@@ -1,12 +1,13 @@
 """A written answer is found wherever the student typed it."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
 from bubblelab.course import labs
 from bubblelab.course.handout.materials import original
-from bubblelab.course.notebook import NotebookCell
+from bubblelab.course.notebook import NotebookCell, parse
 from bubblelab.teaching.marking.prose import written_answer
 
 WORDS = "The second rank doesn't wait for its gradient."
@@ -40,3 +41,8 @@ def test_above_the_question_only_a_cell_of_words_counts():
 @pytest.mark.parametrize("text", ["lab.check_all()", "x = 1 + 1", "def f():\n    return 1  # one"])
 def test_code_is_no_answer(text):
     assert answer(text, 1) == ""
+
+
+def test_an_added_exercises_text_is_no_answer_though_the_grader_has_other_words_for_it():
+    cell = {"cell_type": "markdown", "id": "text_first_backward", "source": "## 6. When (3 points)"}
+    assert written_answer(parse("a.ipynb", json.dumps({"cells": [cell]}).encode()), original(3)) == ""

@@ -210,3 +210,20 @@ def test_a_login_goes_in_any_case():
 def test_a_long_draft_does_not_hide_the_final_answer(csv):
     update([Grade("a", 3, written="A draft. " * 10_000 + "The final answer.")], csv)
     assert "The final answer." in page(csv)
+
+
+def test_two_markers_copies_can_be_joined_unless_they_disagree(csv):
+    def copy_with(words, typed):
+        written.sheet_path(csv).write_text(blank, encoding="utf-8")
+        type_in(csv, words, typed)
+        return page(csv)
+
+    update(CLASS, csv)
+    blank = page(csv)
+    copies = [copy_with("number 1", "Mark: 4\nComment: Good."), copy_with("number 2", "Mark: 0")]
+    copies.append(copy_with("number 1", "Mark: 3"))
+    written.sheet_path(csv).write_text("".join(copies), encoding="utf-8")
+    with pytest.raises(ValueError, match="has another mark above"):
+        update(CLASS, csv)
+    written.sheet_path(csv).write_text("".join(copies[:2]), encoding="utf-8")
+    assert [(each.points, each.comment) for each in update(CLASS, csv)] == [(4, "Good."), (0, ""), (None, "")]

@@ -5,6 +5,7 @@ import re
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell
 
+from ...course.notebook import ADDED_TEXT
 from ...course.statements import defined_by, statements_of
 from .exercise_file import ExerciseFile
 
@@ -62,7 +63,7 @@ def _cells(file: ExerciseFile, number: int) -> list[NotebookNode]:
     name = file.exercise.name
     points = file.exercise.points
     heading = f"## {number}. {file.title} ({points} point{'s' * (points != 1)})"
-    cells = [new_markdown_cell(f"{heading}\n\n{file.text}", id=f"text_{name}")]
+    cells = [new_markdown_cell(f"{heading}\n\n{file.text}", id=ADDED_TEXT + name)]
     if file.setup:
         cells.append(new_code_cell(file.setup, id=f"setup_{name}", metadata={"tags": ["setup"]}))
     if file.exercise.given and "lab.given(" not in file.setup:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..marking.grade import ExerciseMark
+from ..roster.students import squeezed
 from ..roster.tables import cell, csv_text, read_records
 from ..written.sheet import POINTS
 from .row import Row
@@ -21,13 +22,13 @@ Line = dict[str, object]
 
 @dataclass(frozen=True)
 class Typed:
-    mark: float
+    mark: float | None
     place: str
     line: Line
 
 
 def read(path: Path) -> dict[str, Typed]:
-    """The lines that have a mark, by code."""
+    """The lines that have a mark, or something in a column of the instructor's own, by code."""
     if not path.exists():
         return {}
     typed: dict[str, Typed] = {}
@@ -36,16 +37,17 @@ def read(path: Path) -> dict[str, Typed]:
         if "mark" not in map(str.lower, record):
             raise ValueError(f"{path} has lost its column `mark`; restore it.")
         code, mark = cell(record, "code").lower(), cell(record, "mark")
-        if not mark:
+        own = {name: text for name, text in record.items() if text and squeezed(name) not in COLUMNS}
+        if not mark and not (own and CODE.fullmatch(code)):
             continue
-        if not NUMBER.fullmatch(mark):
+        if mark and not NUMBER.fullmatch(mark):
             raise ValueError(
                 f"{place}: {mark[:40]!r} is not a mark. Type a number with at most two decimals."
             )
         if not CODE.fullmatch(code) or code in typed:
             raise ValueError(f"{place}: a mark needs the code that its line had, and a code takes one mark.")
         line: Line = {column: cell(record, column) for column in COLUMNS}
-        typed[code] = Typed(float(mark.replace(",", ".")), place, line)
+        typed[code] = Typed(float(mark.replace(",", ".")) if mark else None, place, line | own)
     return typed
 
 
@@ -54,7 +56,7 @@ def settled(row: Row, typed: dict[str, Typed]) -> Row:
     marks = {mark.name: mark for mark in row.grade.marks}
     by_hand = []
     for line in _lines(row):
-        if entry := typed.get(str(line["code"])):
+        if (entry := typed.get(str(line["code"]))) and entry.mark is not None:
             name, possible = str(line["exercise"]), int(str(line["possible"]))
             if entry.mark > possible:
                 raise ValueError(f"{entry.place}: {entry.mark:g} is more than {possible}.")
@@ -72,8 +74,10 @@ def sheet(rows: list[Row], typed: dict[str, Typed]) -> str:
     """Every doubt of these unsettled rows. A typed line stays, to count again if its work comes back."""
     lines = {str(line["code"]): line for row in rows for line in _lines(row)}
     for code, entry in typed.items():
-        lines[code] = lines.get(code, entry.line) | {"mark": f"{entry.mark:g}"}
-    return csv_text(COLUMNS, lines.values()) if lines else ""
+        mark = "" if entry.mark is None else f"{entry.mark:g}"
+        lines[code] = entry.line | lines.get(code, {}) | {"mark": mark}
+    columns = dict.fromkeys(column for line in lines.values() for column in line)
+    return csv_text(list(columns), lines.values()) if lines else ""
 
 
 def _lines(row: Row) -> Iterator[Line]:

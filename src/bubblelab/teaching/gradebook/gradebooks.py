@@ -129,9 +129,9 @@ def _free_to_change(
     """Without those who are excused, or whose mark someone has changed there since their work was graded."""
     free, kept, changed = [], [], []
     for row in rows:
-        then = row.student.record.get(column, "").strip("-")
-        now = row.later_record.get(column, then).strip("-")
-        is_ours = _same_number(now, row.score) or _same_number(now, row.grade.total)
+        then = (row.first_record or row.student.record).get(column, "").strip("-")
+        now = (row.student.record | row.later_record).get(column, then).strip("-")
+        is_ours = any(_same_number(now, score) for score in [row.score, row.grade.total, *row.scores])
         if now.upper() == EXCUSED or (now and now != then and not is_ours):
             kept.append(f"{row.label} keeps {now}")
             continue

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from ...course.labs import LabId
 from ..marking.choice import doubted
 from ..roster.owners import Owner
 from ..roster.roster import Roster
@@ -86,6 +87,27 @@ def require_the_same_class(earlier: list[History], roster: Roster, owners: list[
             )
 
 
+def require_the_same_marking(
+    earlier: list[History], owners: list[Owner], labs: list[LabId | None], part_marks: bool
+) -> None:
+    """Refuse a batch after which some students of a lab would have part marks, and others not."""
+    students = [owner.student for owner in owners if owner.files]
+    paths = {file.location for owner in owners for file in owner.files}
+    for *_, row in earlier:
+        is_regraded = any(map(row.student.is_same_as, students)) or paths & row.files.keys()
+        if row.grade.lab in labs and row.grade.part_marks not in (None, part_marks) and not is_regraded:
+            raise ValueError(
+                f"The earlier mark of {row.label} was given {'without' if part_marks else 'with'} "
+                "--part-marks. Grade these in the same way, or grade the whole class again."
+            )
+
+
+def with_score(history: History, row: Row) -> History:
+    """Remember the score that it shows, so that in a gradebook this can be told from a person's mark."""
+    scores = sorted({*row.scores, row.score}) if row.has_mark else row.scores
+    return [replace(each, scores=scores) for each in history]
+
+
 def shown(history: History, settle: Settle) -> Row:
     """The row that the table, the feedback and the imports give."""
     first, last = settle(history[0]), settle(history[-1])
@@ -103,12 +125,19 @@ def _with(new: Row, earlier: list[Row], settle: Settle) -> History:
     old = settle(best)
     if new.status == "missing" and (old.has_mark or best.grade.submission):
         return [best] if best is earlier[-1] else [best, earlier[-1]]
+    new = replace(new, scores=old.scores)
+    if old.has_the_work_of(new):
+        new = replace(new, first_record=old.first_record or old.student.record)
+        if new.lateness.late is None or (new.lateness.hours is None and old.lateness.hours is not None):
+            new = replace(new, lateness=old.lateness)  # this run was given no deadline
     if _marks(old) > _marks(new):
         return [best, new]
     if old.by_hand is not None and settle(new).by_hand is None:
         return [replace(new, remark=f"This takes the place of the {old.by_hand:g} that you gave by hand.")]
-    if old.has_mark and new.grade.total < old.grade.total:
-        return [replace(new, remark=f"An earlier run gave {old.grade.total:g} for {old.grade.submission}.")]
+    was_late = ", which was late" if old.lateness.late and not new.lateness.late else ""
+    if old.has_mark and (new.grade.total != old.grade.total or was_late):
+        remark = f"An earlier run gave {old.grade.total:g} for {old.grade.submission}{was_late}."
+        return [replace(new, remark=f"{new.remark} {remark}".strip())]
     return [new]
 
 

@@ -43,9 +43,12 @@ def check(outputs: Outputs) -> None:
 
 def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int) -> list[Row]:
     """Add a batch to the results. Takes up where a stopped run left off; if stopped, writes what it has."""
-    history.require_the_same_class(results.load(outputs.results).histories, run.roster, run.owners)
     notebooks = [file.notebook for file in run.files if file.notebook]
-    submissions = list(zip(notebooks, batch.labs_of(notebooks, run.rules)))
+    labs = batch.labs_of(notebooks, run.rules)
+    so_far = results.load(outputs.results).histories
+    history.require_the_same_class(so_far, run.roster, run.owners)
+    history.require_the_same_marking(so_far, run.owners, labs, run.rules.part_marks)
+    submissions = list(zip(notebooks, labs))
     keys = [journal.key(notebook, run.rules) for notebook in notebooks]
     grades = {index: journal.grades[key] for index, key in enumerate(keys) if key in journal.grades}
     left = [index for index in range(len(keys)) if index not in grades]
@@ -129,7 +132,8 @@ def _write_all(outputs: Outputs) -> tuple[list[Row], list[str]]:
     texts = {outputs.table: BYTE_ORDER_MARK + reports.table(rows)}
     texts |= reports.feedback_files(rows, outputs.feedback) | imports.texts
     digests, moved = publish(texts, stored.outputs, outputs)
-    results.save(outputs.results, replace(stored, outputs=digests))
+    histories = [history.with_score(each, row) for each, row in zip(stored.histories, rows, strict=True)]
+    results.save(outputs.results, replace(stored, histories=histories, outputs=digests))
     if text := doubts.sheet([row for each in stored.histories for row in each], typed):
         with replacing(outputs.doubts) as draft:
             draft.write_bytes((BYTE_ORDER_MARK + text).encode(errors="replace"))

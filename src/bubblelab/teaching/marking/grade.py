@@ -40,6 +40,7 @@ class Grade:
     sources: dict[str, str] = field(default_factory=dict)  # of each graded answer and its helpers
     fault: str = ""  # how the grading machine failed; there is then no mark, which is not a mark of 0
     earlier_question: bool = False  # its written question is from before that had seeded numbers
+    part_marks: bool | None = None  # None if it was not run, or a release stored it without this
 
     @property
     def total(self) -> float:
@@ -108,6 +109,7 @@ def grade(
         regrade=result.regrade or bool(doubts),
         written=written_answer(submission, course),
         seed=seed,
+        part_marks=rules.part_marks,
         student=submission.student,
         earlier_question=_has_seeded_question(course) and not _has_seeded_question(submission),
     )

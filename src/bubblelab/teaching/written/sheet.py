@@ -78,7 +78,7 @@ def _parse(text: str, path: Path) -> tuple[dict[str, Entry], str]:
     lines = text.split("\n")
     if not stamp and not any(HEADING.match(line) for line in lines):
         return {}, ""  # such as the plain list of answers that an earlier release wrote
-    entries: dict[str, Entry] = {}
+    found: list[tuple[str, Entry]] = []  # each with its place
     above_its_mark: dict[str, str] = {}  # the place of each entry whose line `Mark:` has not come yet
     entry = None
     fixed: list[str] = []
@@ -88,9 +88,8 @@ def _parse(text: str, path: Path) -> tuple[dict[str, Entry], str]:
         if heading := HEADING.match(line):
             if heading[2].strip():
                 raise _misplaced(place, heading[2])
-            if heading[1] in entries:
-                raise ValueError(f"{place}: answer {heading[1]} stands here a second time; keep one.")
-            entry = entries[heading[1]] = Entry(heading[1])
+            entry = Entry(heading[1])
+            found.append((place, entry))
             above_its_mark[entry.code] = place
         elif line.rstrip() == RULE:
             entry = None
@@ -113,9 +112,21 @@ def _parse(text: str, path: Path) -> tuple[dict[str, Entry], str]:
         fixed += STAMP.sub("", line).split()
     for place in above_its_mark.values():
         raise ValueError(f"{place}: this answer has no line that starts with Mark:; restore it.")
-    for entry in entries.values():
-        entry.answer, entry.comment = entry.answer.strip("\n"), entry.comment.strip()
-    return entries, hashlib.sha256(" ".join(fixed).encode()).hexdigest()[:12]
+    return _joined(found), hashlib.sha256(" ".join(fixed).encode()).hexdigest()[:12]
+
+
+def _joined(found: list[tuple[str, Entry]]) -> dict[str, Entry]:
+    """The file may be several markers' copies, one after another."""
+    entries: dict[str, Entry] = {}
+    for place, entry in found:
+        first = entries.setdefault(entry.code, Entry(entry.code, entry.answer.strip("\n")))
+        if entry.points is not None:
+            if first.points not in (None, entry.points):
+                raise ValueError(f"{place}: answer {entry.code} has another mark above; keep one.")
+            first.points = entry.points
+        if entry.comment.strip() not in first.comment:
+            first.comment = f"{first.comment}\n{entry.comment}".strip()
+    return entries
 
 
 def _points(text: str, place: str) -> float | None:
