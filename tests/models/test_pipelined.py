@@ -134,6 +134,13 @@ def test_an_adapter_trains_as_in_one_process_and_comes_back_alone(kind, tmp_path
     assert_close(peft.PeftModel.from_pretrained(tiny(), tmp_path)(**batch).logits, model(**batch).logits)
     assert (tmp_path / "README.md").read_text() == "mine"
     assert len(list(tmp_path.iterdir())) == 3
+    if kind == "lora":
+        saved = (tmp_path / "adapter_model.safetensors").read_bytes()
+        pipeline.save_pretrained(tmp_path)
+        model.merge_and_unload()
+        with pytest.raises(ValueError, match="as after merge_and_unload"):
+            pipeline.save_pretrained(tmp_path)
+        assert (tmp_path / "adapter_model.safetensors").read_bytes() == saved
 
 
 @pytest.mark.slow

@@ -165,7 +165,14 @@ if os.environ.get("RANK", "0") == "0":
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "ending", "parts"),
-    [([], "1 / 0", 2), ([], "None", 0), (TORCHRUN, "pipeline.state_dict()", 2), (TORCHRUN, "None", 0)],
+    [
+        ([], "1 / 0", 2),
+        ([], "pipeline.close(), 1 / 0", 2),
+        ([], "pipeline.close()", 0),
+        ([], "None", 0),
+        (TORCHRUN, "pipeline.state_dict()", 2),
+        (TORCHRUN, "None", 0),
+    ],
 )
 def test_a_script_with_no_with_block_keeps_its_weights_if_it_fails(launcher, ending, parts, tmp_path):
     (tmp_path / "script.py").write_text(WITH_NO_BLOCK)
@@ -233,38 +240,65 @@ def test_snapshots_come_within_five_minutes_and_take_under_two_per_cent_if_they_
     assert seconds > 5.5 or seconds * len(taken) < 0.02 * 3600
 
 
-def test_nothing_is_left_by_a_run_that_ends_well_or_has_trained_nothing(monkeypatch, tmp_path):
-    monkeypatch.setattr(snapshots, "MOST_SECONDS", 0)
-    with trapped(None) as pipeline:
-        x, *_ = trained(pipeline, 2)
-        assert kept(tmp_path)
+def test_nothing_is_left_by_a_run_that_has_trained_nothing(tmp_path):
     with pytest.raises(KeyError) as caught, trapped(None) as pipeline:
-        pipeline.evaluate(x, x)
+        pipeline.evaluate(torch.ones(8, 5), torch.ones(8, 5))
         raise KeyError
     assert not list(tmp_path.glob("bubblelab-*")) and not hasattr(caught.value, "__notes__")
     assert_close(pipeline.state_dict(), nn.Sequential(*pipeline.layers).state_dict())
 
 
-def test_a_run_that_ends_well_has_its_last_update_until_the_pipeline_goes(tmp_path):
+@pytest.mark.parametrize("in_a_kernel", [False, True])
+def test_a_run_that_ends_well_has_its_last_update_until_the_pipeline_goes(in_a_kernel, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    if not in_a_kernel:
+        del sys.modules["ipykernel"]
     with trapped(None) as pipeline:
         _, weights, state = trained(pipeline, 2)
-    assert not kept(tmp_path)
+    files = list(pipeline._workers.snapshots._open_files.values())
+    assert (len(kept(tmp_path)), len(files)) == ((0, 4) if in_a_kernel else (1, 0))
     pipeline.state_dict()["1.weight"].zero_()
     assert_has(pipeline, weights, state)
-    files = list(pipeline._workers.snapshots._files.values())
     del pipeline
     gc.collect()
-    assert [file.closed for file in files] == [True] * 4
+    assert not list(tmp_path.glob("bubblelab-*")) and all(file.closed for file in files)
 
 
-def test_a_snapshot_that_cannot_be_written_stops_nothing(monkeypatch, tmp_path):
+def test_weights_that_are_restored_at_the_end_of_the_block_are_those_after_it():
     with trapped(None) as pipeline:
+        _, best, _ = trained(pipeline, 1)
         trained(pipeline, 1)
+        nn.Sequential(*pipeline.layers).load_state_dict(best)
+    assert_close(pipeline.state_dict(), best, tolerance=0)
+
+
+def test_an_interrupt_lets_the_last_snapshot_finish(monkeypatch):
+    def interrupted(*arguments, take=snapshots.Snapshots._take):
+        monkeypatch.setattr(snapshots.Snapshots, "_take", take)
+        signal.raise_signal(signal.SIGINT)
+        return take(*arguments)
+
+    with pytest.raises(KeyboardInterrupt), trapped(None) as pipeline:
+        _, weights, state = trained(pipeline, 2)
+        monkeypatch.setattr(snapshots.Snapshots, "_take", interrupted)
+    assert_has(pipeline, weights, state)
+
+
+def test_with_no_room_for_a_snapshot_the_workers_train_on_and_stay_until_the_weights_are_taken(
+    monkeypatch, tmp_path
+):
+    x = torch.randn(8, 5)
+    with pytest.warns(UserWarning, match="No snapshot") as said, trapped(None) as pipeline:
+        _, first, _ = trained(pipeline, 1)
         monkeypatch.setattr(snapshots, "MOST_SECONDS", 0)
         monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
-        with pytest.warns(UserWarning, match="No snapshot"):
-            trained(pipeline, 1)
-            pipeline.close()
+        pipeline.step(x, x)
+    assert ["The workers stay" in str(each.message) for each in said] == [False, True]
+    assert not torch.equal(pipeline.state_dict()["1.weight"], first["1.weight"])
+    with pytest.warns(UserWarning, match="No snapshot"):
+        pipeline.close()
+    with pytest.raises(RuntimeError, match="last snapshot could not be saved"):
+        pipeline.state_dict()
 
 
 def test_a_state_with_other_groups_is_refused_and_costs_nothing():
@@ -329,15 +363,15 @@ def test_a_snapshot_that_cannot_be_written_leaves_the_earlier_one(tmp_path, monk
             return super().forward(x)
 
     monkeypatch.setattr(snapshots, "MOST_SECONDS", 0)
-    with bl.Pipeline([FillsTheDisk(5, 5), nn.Linear(5, 5)], F.mse_loss, sized("1f1b"), ADAM) as pipeline:
+    pipeline = bl.Pipeline([FillsTheDisk(5, 5), nn.Linear(5, 5)], F.mse_loss, sized("1f1b"), ADAM)
+    with pytest.raises(KeyError), pipeline:
         x, weights, _ = trained(pipeline, 2)
         with pytest.warns(UserWarning, match="No snapshot of the weights could be saved"):
             pipeline.step(x * FATAL, x)
         (folder,) = kept(tmp_path)
         saved = torch.load(folder / "weights-0.pt") | torch.load(folder / "weights-1.pt")
         assert_close(saved, weights, tolerance=0)
-        with pytest.warns(UserWarning, match="No snapshot of the weights could be saved"):
-            pipeline.close()
+        raise KeyError
     with pytest.warns(UserWarning, match="after update 2. The run had made 3"):
         assert_close(pipeline.state_dict(), weights, tolerance=0)
 

@@ -63,7 +63,7 @@ def train(
         layers, gpt_loss, schedule, optimizer, clip=1.0, replicas=replicas, autocast=autocast, device=device
     )
     with (
-        closing(pipeline),  # after an error the checkpoint has the weights, so the pipeline need keep none
+        closing(pipeline),  # after an error the checkpoint has the weights, so no snapshot need stay on disk
         interrupts.noted(),
         warnings.catch_warnings(),
         tqdm(total=steps, initial=len(losses), unit="step", disable=not torchrun.is_lead(), delay=0.1) as bar,

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import threading
 import warnings
 from collections import OrderedDict
@@ -29,6 +30,7 @@ from ..shipping.containers import JUST_THE_TENSOR
 from ..training.optimizer_state import OptimizerState
 from ..training.placement import checked_layers, cut, find_ties
 from ..training.rank import Layout, Outcome, Rank
+from .ending import end_well
 from .fit import Batch, fit
 from .following import send_changes
 from .given import NO_TARGETS, inputs_and_targets, without_labels
@@ -37,7 +39,7 @@ from .interrupts import interrupts
 from .outside_layers import OutsideLayers
 from .predict import Predictor
 from .state import gather_grads, gather_optimizer, gather_weights
-from .workers import Workers
+from .workers import THE_END, Workers
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,7 @@ class Pipeline(Options):
     def state_dict(self) -> OrderedDict[str, Any]:
         """The whole model's weights and buffers on the CPU, for nn.Sequential(*layers).load_state_dict."""
         with self._reading("state_dict"):
+            self._workers.given = self._workers.updates
             return gather_weights(self._workers)
 
     def save_pretrained(self, folder: str | os.PathLike) -> None:
@@ -202,6 +205,7 @@ class Pipeline(Options):
 
         with self._reading("save_pretrained"):
             save_pretrained(self._workers, self._model.pretrained, Path(folder).expanduser().resolve())
+            self._workers.given = self._workers.updates
 
     def optimizer_state(self) -> dict[str, dict]:
         """The optimizer's state for each parameter, by name, so that it suits any S, v and schedule.
@@ -228,8 +232,8 @@ class Pipeline(Options):
     def close(self) -> None:
         """End the workers. The last update stays on disk for as long as this object lives."""
         self._grad_reads.stop()
-        with self._lock:
-            self._workers.close()
+        with self._lock:  # under torchrun, an error that is being handled may be this process's alone
+            end_well(self._workers, self._reading(THE_END), others_come=sys.exception() is None)
 
     def __enter__(self) -> Self:
         self._block.enter_context(self._stopping_together())
@@ -237,12 +241,11 @@ class Pipeline(Options):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._grad_reads.stop()
-        with self._lock, self._block:
+        with self._lock, self._block, interrupts.noted():
             if isinstance(error, Exception | KeyboardInterrupt):
                 self._workers.close(error)
             else:
-                self._workers.require_same_end()
-                self._workers.close()
+                end_well(self._workers, self._reading(THE_END), others_come=True)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("it holds a Pipeline, as a method's `self` may; use a plain function or a module")

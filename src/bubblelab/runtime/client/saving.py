@@ -28,6 +28,10 @@ def save_pretrained(workers: Workers, model: Any, folder: Path) -> None:
         tried = {rank: partial(_tried, use) for rank, use in zip(names, uses)}
         return [_result(answer, folder) for answer in from_each_rank(workers, tried)]
 
+    if workers.pool and (gone := set(workers.recipes.names.values()) - model.state_dict().keys()):
+        raise ValueError(
+            f"Your model no longer has {min(gone)}, as after merge_and_unload. Save before you change it."
+        )
     if not writing.is_peft(model):
         writing.require_safe_to_save(model, folder)
     names = _names_by_rank(workers, model)

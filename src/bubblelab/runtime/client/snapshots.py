@@ -5,7 +5,6 @@ import tempfile
 import time
 import warnings
 import weakref
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -26,7 +25,7 @@ LEAST_SECONDS = 0.05
 
 
 class Snapshots:
-    """Only the newest is kept. Its files stay open, so they can be read after their folder has gone."""
+    """Only the newest is kept. It is deleted with this object, unless an error has named it to the user."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None
@@ -35,9 +34,7 @@ class Snapshots:
         self.taken_at: float | None = None
         self.last_update_at: float | None = None
         self._delete: weakref.finalize | None = None
-        self._files: dict[str, BinaryIO] = {}
-        self._opened = ExitStack()
-        weakref.finalize(self, self._opened.close)
+        self._open_files: dict[Path, BinaryIO] = {}  # these outlast their folder
 
     def expect(self, state_bytes: int) -> None:
         self.seconds = LEAST_SECONDS + state_bytes / BYTES_A_SECOND
@@ -55,26 +52,36 @@ class Snapshots:
         self.seconds = max(LEAST_SECONDS, *pool.gather(time.monotonic() - start))
         self.taken_at = now
 
-    def take(self, pool: AnyPool, updates: int) -> None:
+    def take(self, pool: AnyPool, updates: int, otherwise: str = "") -> bool:
         if problem := self._take(pool, updates):
-            warnings.warn(f"No snapshot of the weights could be saved: {problem}.", stacklevel=2)
+            where = f"in {tempfile.gettempdir()}, which may be full"
+            warnings.warn(
+                f"No snapshot of the weights could be saved {where}: {problem}.{otherwise}", stacklevel=2
+            )
+        return not problem
 
     def load(self, name: str, rank: int) -> Any:
-        file = self._files[f"{name}-{rank}.pt"]
-        file.seek(0)
+        assert self.folder
+        path = self.folder / f"{name}-{rank}.pt"
+        if file := self._open_files.get(path):
+            file.seek(0)
         # This run wrote it, in a folder that only its user can open. A layer's extra state may be any object.
-        return torch.load(file, weights_only=False)
+        return torch.load(file or path, weights_only=False)
 
     def rescue(self, pool: AnyPool, updates: int, error: BaseException) -> None:
-        """Save the last update if the workers still can, and add to the error how to get it."""
+        """Save the last update if the workers still can."""
         problem = self._take(pool, updates) if getattr(error, "kind", "") != "killed" else "a worker has gone"
+        self.keep_for(error, pool, updates, problem)
+
+    def keep_for(self, error: BaseException, pool: AnyPool, updates: int, problem: str) -> None:
+        """Leave the folder on disk, and add to the error how to get it."""
         if self.folder is None:
             error.add_note(
                 f"The run's {updates} updates could not be kept ({problem}), and it had no snapshot yet."
             )
             return
-        assert self._delete
-        self._delete.detach()
+        if not self._delete or not self._delete.detach():  # an earlier error has named it
+            return
         which = "trained so far"
         if self.updates < updates:
             which = f"of update {self.updates} of {updates} ({problem}, so this is the last snapshot)"
@@ -87,9 +94,12 @@ class Snapshots:
             "model.load_state_dict(torch.load(file), strict=False)."
         )
 
-    def delete_folder(self) -> None:
-        """Unless an error has named it to the user."""
-        if self._delete:
+    def unlink(self) -> None:
+        """Keep it as open files alone, which the system frees even if this process is killed."""
+        if self.folder and self._delete and self._delete.alive:
+            self._open_files = {path: path.open("rb") for path in self.folder.iterdir()}
+            for file in self._open_files.values():
+                weakref.finalize(self, file.close)
             self._delete()
 
     def _take(self, pool: AnyPool, updates: int) -> str:
@@ -108,8 +118,7 @@ class Snapshots:
         if failure or None in answers or len(saved) != 1:
             delete()
             return failure.message if failure else "a worker does not answer"
-        self.delete_folder()
-        self._opened.close()
-        self._files = {path.name: self._opened.enter_context(path.open("rb")) for path in folder.iterdir()}
+        if self._delete:
+            self._delete()
         self.folder, self.updates, self._delete = folder, saved.pop(), delete
         return ""

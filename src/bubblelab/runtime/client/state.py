@@ -67,6 +67,8 @@ def _from_snapshot(workers: Workers, name: str, use: Callable[[int, Any], T]) ->
     if pool is None:
         return []
     wait_for_all_to_end(pool)
+    if any(pool.gather(snapshots.updates < workers.updates and not workers.has_failed)):
+        raise RuntimeError("This pipeline is closed, and its last snapshot could not be saved.")
     if len(set(pool.gather(snapshots.updates))) > 1:
         raise RuntimeError("The ranks' last snapshots are of different updates, so they make no one model.")
     if snapshots.updates < workers.updates:

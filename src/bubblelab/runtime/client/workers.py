@@ -30,6 +30,7 @@ from .recipes import Recipes
 from .snapshots import AnyPool, Snapshots
 
 T = TypeVar("T")
+THE_END = "the end of the pipeline"
 STATE_BYTES = 12  # for each trained number: itself and Adam's two moments, in float32
 
 
@@ -47,7 +48,9 @@ class Workers:
         self.snapshots = Snapshots()
         self.batch_classes: list[type] = []  # the user's, whose methods a layer or the loss may call
         self.updates = 0
+        self.given = 0  # the update whose weights the caller has last been given
         self.is_closed = False
+        self.has_failed = False  # an error has ended them
 
     def call(self, method: Callable[..., T], **arguments: Any) -> list[T]:
         """Call a method of Rank on every process."""
@@ -109,30 +112,21 @@ class Workers:
             advice = f"\nThat process is rank {rank} of replica {replica}.{advice}"
         raise raised(failure.process, failure, advice)
 
-    def require_same_end(self) -> None:
-        """Under torchrun another process may have failed or gone on. Then this one's part is kept."""
-        try:
-            if self.updates and not self.is_closed:
-                require_same_call(self.started(), "the end of the pipeline", None)
-        except BaseException as error:
-            self.close(error)
-            raise
-
     def close(self, error: BaseException | None = None) -> None:
-        """Save what has been trained, and end the workers. `error` is told where to find it."""
+        """End the workers. If `error` is the cause, first save what they have trained."""
         was_closed, self.is_closed = self.is_closed, True
         if was_closed or self.pool is None:
             return
+        self.has_failed = error is not None
         try:
-            if self.updates and error:
+            if self.updates and error is not None:
                 self.snapshots.rescue(self.pool, self.updates, error)
-            elif self.updates:
-                self.snapshots.take(self.pool, self.updates)
         finally:
-            self.snapshots.delete_folder()
             self.originals.release()
             self.recipes.release()
             self.pool.close()
+        if "ipykernel" in sys.modules:  # a kernel may be ended with no chance to tidy up
+            self.snapshots.unlink()
 
     def started(self) -> AnyPool:
         if self.is_closed:
@@ -207,13 +201,21 @@ class Workers:
 
 
 def _end_with_the_script(reference: weakref.ref[Workers]) -> None:
-    """With no `with` block, the script's end stands for the block's. At a prompt, an error ends nothing."""
+    """An error that ends the script leaves the last update on disk. At a prompt, an error ends nothing."""
     workers = reference()
-    if workers is None or workers.is_closed or hasattr(sys, "ps1"):
+    if workers is None or workers.pool is None or not workers.updates or hasattr(sys, "ps1"):
         return
-    if error := getattr(sys, "last_value", None):  # Python has printed it already
+    error = getattr(sys, "last_value", None)  # Python has printed it already
+    if error is None and dist.is_initialized() and not workers.is_closed:
+        try:
+            require_same_call(workers.pool, THE_END, None)
+        except BaseException as other:  # another process has failed, or gone on
+            workers.close(other)
+            raise
+    if error is not None:
         printed = len(getattr(error, "__notes__", []))
+        if workers.is_closed:
+            workers.snapshots.keep_for(error, workers.pool, workers.updates, "no later one could be saved")
         workers.close(error)
-        print(*getattr(error, "__notes__", [])[printed:], file=sys.stderr)
-    elif dist.is_initialized():
-        workers.require_same_end()
+        for note in getattr(error, "__notes__", [])[printed:]:
+            print(note, file=sys.stderr)

@@ -127,6 +127,8 @@ class TorchrunPool(Generic[Resident]):
 
     def meet(self, call: str, give_up: Callable[[], None]) -> None:
         """They may be stuck in a collective of the script's. So this wakes now and then, for `give_up`."""
+        if not dist.is_initialized():
+            raise RuntimeError("A pipeline needs its process group; call destroy_process_group() last.")
         _meet_after_an_error()
         meeting = self.meeting = self.meeting or dist.barrier(self.meetings, async_op=True)
         has_come = f"Process {dist.get_rank()} has come to {call}"
