@@ -113,6 +113,15 @@ def test_results_outlast_a_restart_and_check_all_needs_only_the_set_up_cell(fold
         edited.source = "def capped_1f1b(stages, microbatches, cap):\n    return []"
         nbformat.write(notebook, folder / "mine.ipynb")
         assert f"{20 - exercises(3)['capped_1f1b'].points} / 20" in kernel.text("lab.check_all()")
+        (broken,) = (each for each in notebook.cells if each.id == "blocking_1f1b")
+        whole, broken.source = broken.source, "def blocking_1f1b()"
+        nbformat.write(notebook, folder / "mine.ipynb")
+        before = read_progress(folder, 3).earned
+        kernel.text("lab.check_all()")
+        assert read_progress(folder, 3).earned == before - exercises(3)["blocking_1f1b"].points
+        broken.source = whole
+        nbformat.write(notebook, folder / "mine.ipynb")
+        kernel.text("lab.check_all()")
         kernel.text(cell(folder, "def blocking_1f1b"))
         assert "stale" not in kernel.text("lab.summary()")
         assert " 0 / 20" in kernel.text("bl.Lab(3, seed=4).summary()")

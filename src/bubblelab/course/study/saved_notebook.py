@@ -54,7 +54,9 @@ def mark_as_saved(path: Path, lab: Settings, scorecard: Scorecard) -> None:
         prints = report.fingerprints.get(mark.name)
         if _kernel_differs(mark.name, prints, kernel.namespace()):
             unsaved.append(mark.name)
-        elif prints is not None:
+        elif prints is None:
+            scorecard.forget(mark.name)
+        else:
             scorecard.record(mark.name, Result(mark.passed, lab.seed, prints))
         if not mark.passed:
             print(f"{mark.message}\n")

@@ -26,6 +26,11 @@ class Scorecard:
         self.results[name] = result
         self._save()
 
+    def forget(self, name: str) -> None:
+        self._load()
+        if self.results.pop(name, None):
+            self._save()
+
     def refresh(self, namespace: Namespace, seed: int) -> None:
         """Mark the results whose answers have changed, and unmark those that were changed back."""
         self._load()
