@@ -103,6 +103,12 @@ def only_the_ends_make_a_group(grads, shared, rank, stages):
     return squares.sqrt()
 
 
+def squares_in_place(grads, shared, rank, stages):
+    norm = swapping()(grads, shared, rank, stages)
+    grads[0].square_()
+    return norm
+
+
 WRONG = {
     "forecast_imbalance": [
         (lambda: ((M + S - 1) * (BLOCKS + HEAD), 0.5, 9), "own pace"),
@@ -127,6 +133,7 @@ WRONG = {
     "tie_and_measure": [
         (only_the_ends_make_a_group, "Every rank must call new_group"),
         (swapping(share=1), "counted twice"),
+        (squares_in_place, "changed the other gradients"),
         (swapping(waits=1), r"never called wait\(\) on its irecv"),
         (swapping(combine=torch.add), "in place"),
         (swapping(combine=lambda mine, other: mine.add_(other).div_(2)), "the mean"),

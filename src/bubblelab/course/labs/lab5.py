@@ -144,8 +144,11 @@ def check_tied(attempt: Attempt, stages: int, rows: int, seed: int = 0) -> None:
 
     def script(answer: Answer, rank: int, ranks: int) -> tuple[object, torch.Tensor | None, int]:
         shared = ends[rank].clone() if rank in ends else None
+        grads = [grad.clone() for grad in others[rank]]
         with patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
-            found = answer(others[rank], shared, rank, ranks)
+            found = answer(list(grads), shared, rank, ranks)
+        if not all(map(torch.equal, grads, others[rank])):
+            raise Wrong("It changed the other gradients, which the optimizer still needs. Only measure them.")
         groups = sum(not call.kwargs.get("use_local_synchronization") for call in new_group.call_args_list)
         return found, shared, groups
 
