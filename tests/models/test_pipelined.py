@@ -138,7 +138,7 @@ def test_an_adapter_trains_as_in_one_process_and_comes_back_alone(kind, tmp_path
         saved = (tmp_path / "adapter_model.safetensors").read_bytes()
         pipeline.save_pretrained(tmp_path)
         model.merge_and_unload()
-        with pytest.raises(ValueError, match="as after merge_and_unload"):
+        with pytest.raises(ValueError, match="no longer describes"):
             pipeline.save_pretrained(tmp_path)
         assert (tmp_path / "adapter_model.safetensors").read_bytes() == saved
 

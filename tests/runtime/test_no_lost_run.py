@@ -157,6 +157,11 @@ import os, sys, torch, bubblelab as bl
 x, layers = torch.ones(8, 5), [torch.nn.Linear(5, 5), torch.nn.Linear(5, 5)]
 pipeline = bl.Pipeline(layers, torch.nn.MSELoss(), bl.schedule("1f1b", 2, 2), torch.optim.SGD)
 pipeline.step(x, x)
+
+def in_a_block():
+    with pipeline:
+        yield
+
 if os.environ.get("RANK", "0") == "0":
     eval(sys.argv[1])
 """
@@ -170,6 +175,7 @@ if os.environ.get("RANK", "0") == "0":
         ([], "pipeline.close(), 1 / 0", 2),
         ([], "pipeline.close()", 0),
         ([], "None", 0),
+        ([], "next(unfinished := in_a_block())", 0),
         (TORCHRUN, "pipeline.state_dict()", 2),
         (TORCHRUN, "None", 0),
     ],
@@ -182,6 +188,7 @@ def test_a_script_with_no_with_block_keeps_its_weights_if_it_fails(launcher, end
     )
     assert len(list(tmp_path.glob("*/weights-*.pt"))) == parts
     assert bool(done.returncode) == (b"are kept" in done.stderr) == bool(parts)
+    assert (b"Traceback" in done.stderr) == bool(parts)
 
 
 @pytest.mark.slow
@@ -270,6 +277,15 @@ def test_weights_that_are_restored_at_the_end_of_the_block_are_those_after_it():
         trained(pipeline, 1)
         nn.Sequential(*pipeline.layers).load_state_dict(best)
     assert_close(pipeline.state_dict(), best, tolerance=0)
+
+
+def test_a_change_that_the_last_snapshot_cannot_take_is_said_once():
+    with pytest.warns(UserWarning, match="lacks your latest changes") as said, trapped(None) as pipeline:
+        _, weights, _ = trained(pipeline, 1)
+        pipeline.layers[1].half()
+        pipeline.state_dict()
+    assert len(said) == 1
+    assert_close(pipeline.state_dict(), weights, tolerance=0)
 
 
 def test_an_interrupt_lets_the_last_snapshot_finish(monkeypatch):

@@ -1,5 +1,6 @@
 """End a pipeline's workers, but only when what they have trained is safe."""
 
+import sys
 from contextlib import AbstractContextManager
 
 import torch.distributed as dist
@@ -12,6 +13,8 @@ STAYING = " The workers stay, since they have the only copy: take state_dict(), 
 
 def end_well(workers: Workers, last_call: AbstractContextManager[None], others_come: bool) -> None:
     """`last_call` sends the caller's latest changes. Under torchrun, that needs the other processes."""
+    if sys.is_finalizing():  # a generator's block ends only now, when the workers have gone
+        return
     with interrupts.noted():
         try:
             if workers.updates and not workers.is_closed and not _keep(workers, last_call, others_come):

@@ -126,6 +126,7 @@ class Pipeline(Options):
         self._lock = threading.RLock()  # threads may share a pipeline, and take turns
         self._good_cuts: set[tuple] = set()  # the dimensions along which batches that ran were cut
         self._skipped = 0
+        self._refusal = ""  # why the caller's latest changes could not be sent
 
     def step(self, inputs: Any, targets: Any = NO_TARGETS, lr: float | None = None) -> Result:
         """`backward`, then `update`, in one round trip to the workers."""
@@ -327,11 +328,19 @@ class Pipeline(Options):
         """One call to the workers, which begins with whatever the caller has changed since the last."""
         name += "".join(f" with {key}={value}" for key, value in arguments.items() if value is not None)
         with self._lock, self._uninterrupted():
-            if change := self._model.follow_changes():
-                raise MismatchError(f"{change} Remedy: load state_dict() into it, and make a new Pipeline.")
-            if send_changes(self._workers, name):
-                self._predictor = Predictor(self._workers)
+            try:
+                self._send_changes(name)
+            except ValueError as refusal:
+                self._refusal = str(refusal)
+                raise
+            self._refusal = ""
             yield
+
+    def _send_changes(self, call: str) -> None:
+        if change := self._model.follow_changes():
+            raise MismatchError(f"{change} Remedy: load state_dict() into it, and make a new Pipeline.")
+        if send_changes(self._workers, call):
+            self._predictor = Predictor(self._workers)
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
@@ -339,8 +348,11 @@ class Pipeline(Options):
         with self._lock, self._uninterrupted():
             if not self._workers.is_closed:
                 self._workers.started()
+                said = self._refusal
                 with suppress(ValueError), self._call(name):
                     pass
+                if self._refusal not in ("", said):
+                    warnings.warn(f"The pipeline lacks your latest changes. {self._refusal}", stacklevel=4)
             yield
 
     def _uninterrupted(self) -> AbstractContextManager[None]:

@@ -28,9 +28,10 @@ def save_pretrained(workers: Workers, model: Any, folder: Path) -> None:
         tried = {rank: partial(_tried, use) for rank, use in zip(names, uses)}
         return [_result(answer, folder) for answer in from_each_rank(workers, tried)]
 
-    if workers.pool and (gone := set(workers.recipes.names.values()) - model.state_dict().keys()):
+    if workers.pool and any(workers.pool.gather(workers.originals.have_other_parameters())):
         raise ValueError(
-            f"Your model no longer has {min(gone)}, as after merge_and_unload. Save before you change it."
+            "Your model has had its parameters replaced, resized or cast, so it no longer describes the "
+            "pipeline's weights. Save before such a change, or save state_dict()."
         )
     if not writing.is_peft(model):
         writing.require_safe_to_save(model, folder)
