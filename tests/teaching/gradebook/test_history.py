@@ -32,15 +32,19 @@ def test_written_marks_reach_the_gradebook_and_survive_a_regrade():
     assert "16.5 of 24" in Path("grades-feedback", feedback()[0]).read_text()
 
 
-def test_a_whole_folder_for_a_later_lab_changes_no_mark_unseen_and_earns_no_zero():
+def test_a_whole_folder_for_a_later_lab_changes_no_other_labs_mark():
     grade({"bstudent_LATE_4102_902_a.ipynb": lab(6)}, roster=CANVAS)
     folder = zipped({"2.ipynb": lab(0, 2), "3.ipynb": lab(16), "5.ipynb": lab(5, 5)})
     others = {"astudent_4101_911_a.ipynb": lab(5, 5), "cstudent_4103_913_a.ipynb": lab(5, 5)}
     grade(others | {"bstudent_4102_912_labs.zip": folder}, roster=CANVAS)
     own = {row["lab"]: row for row in table() if row["id"] == "s002"}
     found = {number: (row["total"], row["regrade"]) for number, row in own.items()}
-    assert found == {"2": ("", "yes"), "3": ("16", "yes"), "5": ("5", "")}
-    assert "gave 6 for bstudent_LATE_4102_902_a.ipynb, which was late" in own["3"]["notes"]
+    assert found == {"2": ("", "yes"), "3": ("6", "yes"), "5": ("5", "")}
+    assert own["3"]["late"] == "yes"
+    grade({"bstudent_4102_912_3.ipynb": lab(16)}, roster=CANVAS)
+    (alone,) = (row for row in table() if (row["id"], row["lab"]) == ("s002", "3"))
+    assert (alone["total"], alone["regrade"]) == ("16", "yes")
+    assert "gave 6 for bstudent_LATE_4102_902_a.ipynb, which was late" in alone["notes"]
 
 
 def test_part_marks_are_for_all_of_a_lab_or_for_none(capsys):

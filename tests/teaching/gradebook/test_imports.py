@@ -111,7 +111,7 @@ def test_a_penalty_in_canvas_outlasts_a_regrade_of_the_same_work_but_not_new_wor
     assert table("grades-canvas.csv", "ID", "Lab 3: 1F1B (77)")[2] == ("4102", "12")
 
 
-def test_a_corrected_written_mark_replaces_the_score_that_was_imported():
+def test_a_corrected_written_mark_replaces_the_score_that_was_imported(capsys):
     def mark(before, after):
         sheet = Path("grades-written.md")
         sheet.write_text(sheet.read_text().replace(f"\nMark: {before}", f"\nMark: {after}", 1))
@@ -122,6 +122,9 @@ def test_a_corrected_written_mark_replaces_the_score_that_was_imported():
     grade({"bstudent_4102_902_a.ipynb": lab(9)}, roster=CANVAS.replace("sa,One,", "sa,One,14.00"))
     mark(4, 3)
     assert table("grades-canvas.csv", "ID", "Lab 3: 1F1B (77)")[1] == ("4101", "13")
+    assert (
+        capsys.readouterr().out.count("lower than after the last run: A, Student (s001) from 14 to 13") == 1
+    )
 
 
 def test_a_worksheets_zeros_are_listed_to_enter_by_hand(capsys):

@@ -234,7 +234,7 @@ def test_a_copy_that_may_be_anothers_decides_no_mark(files, total):
 def test_a_stray_lab_in_a_class_of_four_is_missed_by_nobody():
     files = {f"s00{n}.ipynb": lab(n) for n in (1, 2, 3, 4)}
     grade(files | {"s004 old.ipynb": lab(7, 2)}, roster=f"{PLAIN}Student D,s004\n")
-    assert table("grades.csv", "lab", "total") == [("3", "1"), ("3", "2"), ("3", "3"), ("2", "7"), ("3", "4")]
+    assert table("grades.csv", "lab", "total") == [("3", "1"), ("3", "2"), ("3", "3"), ("2", ""), ("3", "4")]
     assert "Lab 2" not in table("grades-moodle.csv")[0]
 
 

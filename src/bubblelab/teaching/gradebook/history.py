@@ -104,7 +104,7 @@ def require_the_same_marking(
 
 def with_score(history: History, row: Row) -> History:
     """Remember the score that it shows, so that in a gradebook this can be told from a person's mark."""
-    scores = sorted({*row.scores, row.score}) if row.has_mark else row.scores
+    scores = [*(each for each in row.scores if each != row.score), row.score] if row.has_mark else row.scores
     return [replace(each, scores=scores) for each in history]
 
 

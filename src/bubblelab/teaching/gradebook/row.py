@@ -25,7 +25,7 @@ class Row:
     remark: str = ""  # for the instructor alone, on how it stands to another run's row
     latest: bool = True  # it is from the last batch
     first_record: dict[str, str] = field(default_factory=dict)  # their line when this work was first graded
-    scores: list[float] = field(default_factory=list)  # that the files to import have had for them
+    scores: list[float] = field(default_factory=list)  # that the imports have had, with the latest last
     later_record: dict[str, str] = field(default_factory=dict)  # their line in a later batch's roster
     by_hand: float | None = None  # the instructor's score, for work that was not run
     written: Entry | None = None

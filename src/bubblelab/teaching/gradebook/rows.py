@@ -47,7 +47,8 @@ def make_rows(owners: list[Owner], graded: Copies, rules: Rules, due: datetime |
             by_lab[grade.lab].append((file, grade))
         rivals = [grade for stray, grade in strays if owner.listed and _is_candidate(owner.student, stray)]
         mine = [_best_row(owner, copies, rivals, rules, due) for copies in by_lab.values()]
-        mine = [row if row.grade.lab in labs or len(mine) == 1 else _as_a_stray(row) for row in mine]
+        if not by_lab.keys().isdisjoint(labs):
+            mine = [row if row.grade.lab in (*labs, None) else _as_a_stray(row) for row in mine]
         lacking = [lab for lab in labs if lab not in by_lab]
         if owner.listed or owner.student.canvas_id:
             mine = [row for row in mine if row.grade.lab is not None or labs == [None]]
@@ -86,10 +87,9 @@ def _as_the_class_was_set(grade: Grade, names: Counter[str]) -> Grade:
 
 
 def _as_a_stray(row: Row) -> Row:
-    """A folder may also hold labs that its owner has not begun."""
-    if row.grade.total or row.grade.lab is None:
-        return row
-    return replace(row, grade=doubted(row.grade, "Few handed in this lab, so it may not have been set."))
+    """A whole folder also holds labs that were not begun, or that were finished after their deadline."""
+    why = "It came with another lab, and few handed this one in. If it counts, grade this notebook alone."
+    return replace(row, grade=doubted(row.grade, why))
 
 
 def _is_candidate(student: Student, stray: Owner) -> bool:
