@@ -142,10 +142,13 @@ def _write_all(outputs: Outputs) -> tuple[list[Row], list[str]]:
 
     again = f"then run: bubblelab grade --marks-only --csv {outputs.table}"
     news = [f"To import: {', '.join(map(str, imports.texts))}."] if imports.texts else []
-    lower = [row for row in rows if row.has_mark and row.scores and row.score < row.scores[-1]]
+    lower = [
+        f"{row.label} from {row.scores[-1]:g} to {row.score:g} in {lab_name(row.grade.lab or 0)}"
+        for row in rows
+        if row.has_mark and row.scores and row.score < row.scores[-1]
+    ]
     if lower:
-        changes = (f"{row.label} from {row.scores[-1]:g} to {row.score:g}" for row in lower)
-        news.append(f"Scores that are lower than after the last run: {'; '.join(changes)}.")
+        news.append(f"Scores that are lower than after the last run: {'; '.join(lower)}.")
     if moved:
         news.append(f"{len(moved)} files that may hold your edits had to change; {outputs.kept}/ keeps them.")
     if outputs.table.read_bytes() != texts[outputs.table].encode(errors="replace"):
