@@ -288,7 +288,10 @@ def test_a_change_that_the_last_snapshot_cannot_take_is_said_once():
     assert_close(pipeline.state_dict(), weights, tolerance=0)
 
 
-def test_an_interrupt_lets_the_last_snapshot_finish(monkeypatch):
+def test_an_interrupt_lets_the_last_snapshot_finish(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
+
     def interrupted(*arguments, take=snapshots.Snapshots._take):
         monkeypatch.setattr(snapshots.Snapshots, "_take", take)
         signal.raise_signal(signal.SIGINT)
