@@ -242,9 +242,10 @@ class Pipeline(Options):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._grad_reads.stop()
-        with self._lock, self._block, interrupts.noted():
+        with self._lock, self._block:
             if isinstance(error, Exception | KeyboardInterrupt):
-                self._workers.close(error)
+                with interrupts.noted():
+                    self._workers.close(error)
             else:
                 end_well(self._workers, self._reading(THE_END), others_come=True)
 

@@ -206,16 +206,17 @@ def _end_with_the_script(reference: weakref.ref[Workers]) -> None:
     if workers is None or workers.pool is None or not workers.updates or hasattr(sys, "ps1"):
         return
     error = getattr(sys, "last_value", None)  # Python has printed it already
-    if error is None and dist.is_initialized() and not workers.is_closed:
+    if error is not None:
+        printed = len(getattr(error, "__notes__", []))
+        if workers.is_closed:
+            workers.snapshots.keep_for(error, workers.pool, workers.updates, "no later one could be saved")
+        else:
+            workers.close(error)
+        for note in getattr(error, "__notes__", [])[printed:]:
+            print(note, file=sys.stderr)
+    elif dist.is_initialized() and not workers.is_closed:
         try:
             require_same_call(workers.pool, THE_END, None)
         except BaseException as other:  # another process has failed, or gone on
             workers.close(other)
             raise
-    if error is not None:
-        printed = len(getattr(error, "__notes__", []))
-        if workers.is_closed:
-            workers.snapshots.keep_for(error, workers.pool, workers.updates, "no later one could be saved")
-        workers.close(error)
-        for note in getattr(error, "__notes__", [])[printed:]:
-            print(note, file=sys.stderr)

@@ -94,8 +94,10 @@ def require_the_same_marking(
     students = [owner.student for owner in owners if owner.files]
     paths = {file.location for owner in owners for file in owner.files}
     for *_, row in earlier:
+        if row.grade.part_marks in (None, part_marks) or row.grade.lab not in labs:
+            continue
         is_regraded = any(map(row.student.is_same_as, students)) or paths & row.files.keys()
-        if row.grade.lab in labs and row.grade.part_marks not in (None, part_marks) and not is_regraded:
+        if not is_regraded:
             raise ValueError(
                 f"The earlier mark of {row.label} was given {'without' if part_marks else 'with'} "
                 "--part-marks. Grade these in the same way, or grade the whole class again."

@@ -33,7 +33,7 @@ class CutsApp(SliderApp):
         microbatches: int = 8,
         cuts: Sequence[int] | None = None,
     ) -> None:
-        self._times = plain_numbers("times", times)
+        given = plain_numbers("times", times)
         if not 2 <= require_count("stages", stages) <= MOST_STAGES:
             raise ValueError(f"explore_cuts takes 2 to {MOST_STAGES} stages; got {stages}.")
         self.microbatches = require_count("microbatches", microbatches)
@@ -41,12 +41,12 @@ class CutsApp(SliderApp):
             raise ValueError(
                 f"explore_cuts takes 1 to {MOST_MICROBATCHES} micro-batches; got {microbatches}."
             )
-        self._balanced = partition(self._times, stages)
-        if not any(self._times):
+        self._balanced = partition(given, stages)
+        if not any(given):
             raise ValueError("Every layer's time is 0, so there is nothing to balance.")
-        self._times = [float(time) for time in self._times]
-        self._uniform = [0, *(part.stop for part in even_ranges(len(self._times), stages))]
-        self.cuts = self._uniform if cuts is None else require_cuts(cuts, len(self._times), stages)
+        self._times = [float(time) for time in given]
+        self._uniform = [0, *(part.stop for part in even_ranges(len(given), stages))]
+        self.cuts = self._uniform if cuts is None else require_cuts(cuts, len(given), stages)
 
     def values(self) -> dict[str, Any]:
         cuts = {f"cut-{rank}": cut for rank, cut in enumerate(self.cuts[1:-1], start=1)}
