@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -260,8 +261,10 @@ def test_a_run_that_ends_well_has_its_last_update_until_the_pipeline_goes(in_a_k
     monkeypatch.setitem(sys.modules, "ipykernel", None)
     if not in_a_kernel:
         del sys.modules["ipykernel"]
+    monkeypatch.setattr(snapshots, "MOST_SECONDS", 0)
     with trapped(None) as pipeline:
         _, weights, state = trained(pipeline, 2)
+        assert kept(tmp_path)
     files = list(pipeline._workers.snapshots._open_files.values())
     assert (len(kept(tmp_path)), len(files)) == ((0, 4) if in_a_kernel else (1, 0))
     pipeline.state_dict()["1.weight"].zero_()
@@ -269,6 +272,15 @@ def test_a_run_that_ends_well_has_its_last_update_until_the_pipeline_goes(in_a_k
     del pipeline
     gc.collect()
     assert not list(tmp_path.glob("bubblelab-*")) and all(file.closed for file in files)
+
+
+def test_a_named_folder_that_was_deleted_is_said_to_be_gone(tmp_path):
+    with pytest.raises(KeyError), trapped(None) as pipeline:
+        trained(pipeline, 1)
+        raise KeyError
+    shutil.rmtree(*kept(tmp_path))
+    with pytest.raises(RuntimeError, match="are gone"):
+        pipeline.state_dict()
 
 
 def test_weights_that_are_restored_at_the_end_of_the_block_are_those_after_it():

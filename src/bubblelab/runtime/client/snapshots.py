@@ -65,6 +65,8 @@ class Snapshots:
         path = self.folder / f"{name}-{rank}.pt"
         if file := self._open_files.get(path):
             file.seek(0)
+        elif not self.folder.exists():
+            raise RuntimeError(f"This pipeline is closed, and the files it left in {self.folder} are gone.")
         # This run wrote it, in a folder that only its user can open. A layer's extra state may be any object.
         return torch.load(file or path, weights_only=False)
 
