@@ -49,3 +49,9 @@ def test_a_plan_reads_a_config_from_its_file_or_folder(tmp_path):
 def test_a_slip_is_named(slip, message):
     with pytest.raises(ValueError, match=message):
         slip()
+
+
+def test_held_counts_ranks_from_the_end_as_a_list_does():
+    assert TRACE.held(-1) == TRACE.held(3) != TRACE.held(0) == TRACE.held(-4)
+    with pytest.raises(ValueError, match="rank"):
+        TRACE.held(-5)

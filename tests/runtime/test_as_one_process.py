@@ -333,7 +333,7 @@ def test_a_new_tensor_at_an_old_ones_address_is_not_taken_for_it():
         worker.note_values()
         originals.remember(on_gpus=False)
     layer.weights = second
-    assert originals.edited() and worker.moved(originals.edited()) == []
+    assert originals.edited() and worker.differing(originals.edited()) == []
 
 
 def test_the_least_training_of_a_large_weight_is_not_undone():
@@ -343,9 +343,9 @@ def test_the_least_training_of_a_large_weight_is_not_undone():
     worker.note_values()
     originals.remember(on_gpus=False)
     layer.weight.data[0] = 0
-    assert worker.moved(originals.edited()) == []
+    assert worker.differing(originals.edited()) == []
     layers[0].weight.data[5] += 1e-6
-    assert worker.moved(originals.edited()) == ["weight of a Linear"]
+    assert worker.differing(originals.edited()) == ["weight of a Linear"]
 
 
 @pytest.mark.slow

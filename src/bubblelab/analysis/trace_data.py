@@ -83,7 +83,7 @@ class TraceData:
 
     def held(self, rank: int, kept: float = 1) -> list[tuple[float, float]]:
         """(time, activations held from then on). `kept` is the share that stays between an I and its W."""
-        row = self.rows[self.require_rank(rank)]
+        row = self.rows[rank if rank in range(-len(self.rows), 0) else self.require_rank(rank)]
         if self.schedule.forwards_only:  # no backward will come, so nothing is kept for one
             return [step for event in row for step in ((event.start, 1), (event.end, 0))]
         # A forward takes its memory as it starts, and a backward gives it up as it ends.

@@ -27,7 +27,7 @@ from .resets import Resets
 
 SAMPLED = 2**12  # numbers of each tensor, at least. Reading them all would take longer than a step on GPUs.
 INTEGERS = {1: torch.int8, 2: torch.int16}  # stand in for the narrow floats that NumPy lacks
-_loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # by load_state_dict, since they were last sent
+_loads: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # calls of load_state_dict
 
 
 class Fingerprint(NamedTuple):
@@ -102,7 +102,7 @@ class Originals:
         self.lent_contents = [place for place in self.contents if id(place.owner) in self.lent]
         self.tensors = {p: _watched(p.get(), on_gpus) for p in places if isinstance(p, TensorPlace)}
         self.fingerprints = {place: _fingerprint(*each) for place, each in self.tensors.items()}
-        _loaded.difference_update([place.owner for place in self.tensors if place.name])
+        self.loads = {place: _loads.get(place.owner) for place in self.tensors if place.name}
         self.resets.watch([each for own in self.sent for each in own.objects.values()])
 
     def pass_over_forwards(self) -> None:
@@ -160,13 +160,13 @@ class Originals:
             for own in self.sent
         ]
 
-    def edited(self) -> frozenset[Key]:
+    def edited(self) -> dict[Key, None]:
         """The modules' tensors that have changed otherwise than by load_state_dict.
 
         An edit such as `clamp_`, or a forward's, starts from the caller's values, which may be out of date.
         """
-        own = [place for place in self.tensors if place.name and place.owner not in _loaded]
-        return frozenset(
+        own = [place for place, loads in self.loads.items() if _loads.get(place.owner) == loads]
+        return dict.fromkeys(
             place.key
             for place in own
             if _is_written(self.fingerprints[place], _fingerprint(*self.tensors[place]))
@@ -267,7 +267,7 @@ def _version(tensor: Tensor) -> int:
 
 
 def _note_load(module: nn.Module, incompatible_keys: object) -> None:
-    _loaded.add(module)
+    _loads[module] = _loads.get(module, 0) + 1
 
 
 def _release(hooks: list[Any], resets: Resets) -> None:

@@ -1,8 +1,11 @@
 """Before each call, bring the ranks' copies up to what the caller has made of the originals."""
 
+from collections.abc import Mapping
 from functools import partial
 
 from ..check.mismatch import MismatchError
+from ..shipping.parcels import Change, checksum_of_copy
+from ..shipping.places import Key, TensorPlace
 from ..training.rank import Rank
 from .agreement import on_all_or_none, require_same_call, same_changes
 from .workers import Workers
@@ -46,12 +49,18 @@ def _send_layers(workers: Workers) -> None:
             "model, and make a new Pipeline."
         )
     changes = same_changes(pool, originals)
-    if moved := [name for rank in workers.call(Rank.moved, edited=originals.edited()) for name in rank]:
+    if moved := _differing(workers, originals.edited()):
         raise MismatchError(
             f"The {moved[0]} was changed in your own model, in place or by running it. That model holds "
             "the values from before training, so taking the change would undo the training. Remedy: "
             "first call model.load_state_dict(pipeline.state_dict()). To use your model beside the "
             "pipeline, give the pipeline a copy.deepcopy of it."
+        )
+    if workers.updates and (lost := _differing(workers, _loaded_while_shared(workers, changes))):
+        raise MismatchError(
+            f"Another pipeline uses this model too, and a load into it would overwrite the {lost[0]} that "
+            "this one has trained. Remedy: give each pipeline a copy.deepcopy of the model. To go on with "
+            "this one, first call model.load_state_dict(pipeline.state_dict())."
         )
     ranks = [rank for rank, own in enumerate(changes) if own or originals.has_imported(rank)]
     parcels = on_all_or_none(pool, lambda: {rank: originals.parcel(rank, changes[rank]) for rank in ranks})
@@ -59,3 +68,17 @@ def _send_layers(workers: Workers) -> None:
     shared = originals.shared()
     workers.run(lambda rank: partial(Rank.take_changes, parcel=parcels.get(rank), shared=shared))
     originals.remember(on_gpus=bool(pool.hardware.gpus))
+
+
+def _differing(workers: Workers, checksums: Mapping[Key, int | None]) -> list[str]:
+    return [name for rank in workers.call(Rank.differing, checksums=checksums) for name in rank]
+
+
+def _loaded_while_shared(workers: Workers, changes: list[list[Change]]) -> dict[Key, int]:
+    """The checksums of the new values."""
+    tensors = [(place, new[0]) for rank in changes for place, new in rank if isinstance(place, TensorPlace)]
+    return {
+        place.key: checksum_of_copy(values)
+        for place, values in tensors
+        if place.name and values is not None and workers.sharing.is_used_by_another(place.owner)
+    }

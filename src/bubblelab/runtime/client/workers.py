@@ -27,6 +27,7 @@ from .agreement import on_all_or_none, require_no_stray_writes, require_same_cal
 from .changes import Originals
 from .outside_layers import require_own_memory, require_ties_stated
 from .recipes import Recipes
+from .sharing import Sharing
 from .snapshots import AnyPool, Snapshots
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ class Workers:
         self.last_rank = self.schedule.placement[self.schedule.virtual_stages - 1]
         self.pool: AnyPool | None = None
         self.snapshots = Snapshots()
+        self.sharing = Sharing(layers)
         self.batch_classes: list[type] = []  # the user's, whose methods a layer or the loss may call
         self.updates = 0
         self.given = 0  # the update whose weights the caller has last been given
@@ -99,6 +101,7 @@ class Workers:
     def note_update(self, now: float) -> None:
         assert self.pool
         self.updates += 1
+        self.sharing.note_update()
         self.snapshots.after_update(self.pool, self.updates, now)
 
     def require_success(self, outcomes: Sequence[Outcome], advice: str = "") -> None:

@@ -90,13 +90,16 @@ class Copy:
     def note_values(self) -> None:
         """Of the tensors that have just come, once on their device. One that has gone frees its key."""
         known = self.checksums
-        self.checksums = {p.key: known.get(p.key) or _checksum_of_copy(p.get()) for p in self._tensors()}
+        self.checksums = {p.key: known.get(p.key) or checksum_of_copy(p.get()) for p in self._tensors()}
 
-    def moved(self, keys: frozenset[Key]) -> list[str]:
-        """Those of these tensors that this process has changed since they came."""
-        places = [each for each in self._tensors() if each.key in keys]
-        moved = [each for each in places if _checksum_of_copy(each.get()) != self.checksums[each.key]]
-        return [f"{each.name} of a {type(each.owner).__name__}" for each in moved]
+    def differing(self, checksums: Mapping[Key, int | None]) -> list[str]:
+        """The tensors that do not have these checksums here. None stands for the one that it came with."""
+        return [
+            f"{each.name} of a {type(each.owner).__name__}"
+            for each in self._tensors()
+            if each.key in checksums
+            and checksum_of_copy(each.get()) != (checksums[each.key] or self.checksums[each.key])
+        ]
 
     def _opened(self, parcel: Parcel, held: Mapping[int, Any]) -> Any:
         """Code comes by name. To undo a patch, the name must lead to what its file defines."""
@@ -113,6 +116,6 @@ class Copy:
         return [place for place in self.found.places if place.key in keys]
 
 
-def _checksum_of_copy(tensor: Tensor) -> int:
+def checksum_of_copy(tensor: Tensor) -> int:
     """A buffer that NumPy has read can no longer be resized."""
     return 0 if nn.parameter.is_lazy(tensor) else checksum(tensor.detach().to("cpu", copy=True))

@@ -132,8 +132,8 @@ class Rank:
         parameters = self.weights.parameters.items()
         return {name: places[id(p)] for name, p in parameters if p.requires_grad and id(p) in places}
 
-    def moved(self, edited: frozenset[Key]) -> list[str]:
-        return self.copy.moved(edited)
+    def differing(self, checksums: Mapping[Key, int | None]) -> list[str]:
+        return self.copy.differing(checksums)
 
     def take_changes(self, parcel: Parcel | None, shared: Holders) -> None:
         """The caller has changed something on some rank, so all that was checked must be checked again."""
