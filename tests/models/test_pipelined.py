@@ -61,7 +61,8 @@ def test_a_loader_of_padded_batches_trains_as_in_one_process():
         output = alone(**collated())
         assert pipeline.evaluate(collated()).loss == pytest.approx(output.loss.item(), rel=1e-5)
         assert_close(pipeline.predict(collated()), output.logits)
-        assert_close(model.state_dict(), tiny("gemma2").state_dict())
+        with pytest.warns(UserWarning, match="without the training"):
+            assert_close(model.state_dict(), tiny("gemma2").state_dict())
         model.resize_token_embeddings(70, mean_resizing=False)
         with pytest.raises(bl.MismatchError, match="new Pipeline"):
             pipeline.step(collated())
@@ -136,6 +137,10 @@ def test_an_adapter_trains_as_in_one_process_and_comes_back_alone(kind, tmp_path
     assert len(list(tmp_path.iterdir())) == 3
     if kind == "lora":
         saved = (tmp_path / "adapter_model.safetensors").read_bytes()
+        model.load_state_dict({name: 2 * value for name, value in pipeline.state_dict().items()})
+        with pytest.raises(ValueError, match="other weights since the pipeline closed"):
+            pipeline.save_pretrained(tmp_path)
+        model.load_state_dict(pipeline.state_dict())
         pipeline.save_pretrained(tmp_path)
         model.merge_and_unload()
         with pytest.raises(ValueError, match="no longer describes"):

@@ -23,11 +23,11 @@ from ..shipping.places import GONE, Contents, Definitions, Found, Holders, Key, 
 from ..shipping.search import find_places
 from ..shipping.users_code import users_classes
 from .data_writes import counter_of
+from .loads import add_hooks, load_counts
 from .resets import Resets
 
 SAMPLED = 2**12  # numbers of each tensor, at least. Reading them all would take longer than a step on GPUs.
 INTEGERS = {1: torch.int8, 2: torch.int16}  # stand in for the narrow floats that NumPy lacks
-_loads: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # calls of load_state_dict
 
 
 class Fingerprint(NamedTuple):
@@ -63,7 +63,7 @@ class Originals:
         self.parameters = self._parameters()
         objects = [each for own in self.found for each in own.objects.values()]
         modules = [each for each in objects if isinstance(each, nn.Module)]
-        hooks = [module.register_load_state_dict_post_hook(_note_load) for module in modules]
+        hooks = [hook for module in modules for hook in add_hooks(module)]
         self.resets = Resets()
         self.release = weakref.finalize(self, _release, hooks, self.resets)
 
@@ -102,7 +102,7 @@ class Originals:
         self.lent_contents = [place for place in self.contents if id(place.owner) in self.lent]
         self.tensors = {p: _watched(p.get(), on_gpus) for p in places if isinstance(p, TensorPlace)}
         self.fingerprints = {place: _fingerprint(*each) for place, each in self.tensors.items()}
-        self.loads = {place: _loads.get(place.owner) for place in self.tensors if place.name}
+        self.loads = {place: load_counts.get(place.owner) for place in self.tensors if place.name}
         self.resets.watch([each for own in self.sent for each in own.objects.values()])
 
     def pass_over_forwards(self) -> None:
@@ -165,13 +165,20 @@ class Originals:
 
         An edit such as `clamp_`, or a forward's, starts from the caller's values, which may be out of date.
         """
-        own = [place for place, loads in self.loads.items() if _loads.get(place.owner) == loads]
-        return dict.fromkeys(
-            place.key
-            for place in own
-            if _is_written(self.fingerprints[place], _fingerprint(*self.tensors[place]))
-            or place.get() is not self.tensors[place][0]
-        )
+        return dict.fromkeys(place.key for place in self._unloaded() if self.has_new_values(place))
+
+    def behind_edits(self) -> dict[Key, None]:
+        """An edit to one weight may rest on any other, as a merge does. A single number is a setting."""
+        weights = [place for place in self._unloaded() if isinstance(place.get(), nn.Parameter)]
+        is_edited = any(self.has_new_values(place) and place.get().numel() > 1 for place in weights)
+        return dict.fromkeys(place.key for place in weights if is_edited)
+
+    def has_new_values(self, place: TensorPlace) -> bool:
+        watched = self.tensors[place]
+        return place.get() is not watched[0] or _is_written(self.fingerprints[place], _fingerprint(*watched))
+
+    def _unloaded(self) -> list[TensorPlace]:
+        return [place for place, loads in self.loads.items() if load_counts.get(place.owner) == loads]
 
     def _list_contents(self) -> None:
         self.containers = [place.container for place in self.contents]
@@ -264,10 +271,6 @@ def _version(tensor: Tensor) -> int:
         return tensor._version
     except (RuntimeError, ValueError):  # it is lazy, or was made in inference mode
         return 0
-
-
-def _note_load(module: nn.Module, incompatible_keys: object) -> None:
-    _loads[module] = _loads.get(module, 0) + 1
 
 
 def _release(hooks: list[Any], resets: Resets) -> None:

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from functools import partial
 
+from torch import Tensor, nn
+
 from ..check.mismatch import MismatchError
 from ..shipping.parcels import Change, checksum_of_copy
 from ..shipping.places import Key, TensorPlace
 from ..training.rank import Rank
 from .agreement import on_all_or_none, require_same_call, same_changes
+from .loads import SHARED, STALE
 from .workers import Workers
 
 
@@ -20,18 +23,10 @@ def send_changes(workers: Workers, call: str) -> bool:
     if layers_changed:
         _send_layers(workers)
     if recipes_changed:
-        _send_recipes(workers)
+        workers.send_recipes(*same_changes(pool, workers.recipes))
     if any_resets:
         _send_resets(workers)
     return layers_changed
-
-
-def _send_recipes(workers: Workers) -> None:
-    pool = workers.started()
-    (changes,) = same_changes(pool, workers.recipes)
-    parcels = workers.recipe_parcels(changes)
-    workers.run(lambda rank: partial(Rank.take_recipes, parcel=parcels[rank]))
-    workers.recipes.remember(on_gpus=bool(pool.hardware.gpus))
 
 
 def _send_resets(workers: Workers) -> None:
@@ -49,19 +44,17 @@ def _send_layers(workers: Workers) -> None:
             "model, and make a new Pipeline."
         )
     changes = same_changes(pool, originals)
-    if moved := _differing(workers, originals.edited()):
+    if moved := _differing(workers, originals.edited() | originals.behind_edits()):
         raise MismatchError(
-            f"The {moved[0]} was changed in your own model, in place or by running it. That model holds "
-            "the values from before training, so taking the change would undo the training. Remedy: "
-            "first call model.load_state_dict(pipeline.state_dict()). To use your model beside the "
-            "pipeline, give the pipeline a copy.deepcopy of it."
+            f"Your own model was changed, in place or by running it, while it held the {moved[0]} from "
+            "before training. Taking the change would undo the training. Remedy: first call "
+            "model.load_state_dict(pipeline.state_dict()). To use your model beside the pipeline, give "
+            "the pipeline a copy.deepcopy of it."
         )
-    if workers.updates and (lost := _differing(workers, _loaded_while_shared(workers, changes))):
-        raise MismatchError(
-            f"Another pipeline uses this model too, and a load into it would overwrite the {lost[0]} that "
-            "this one has trained. Remedy: give each pipeline a copy.deepcopy of the model. To go on with "
-            "this one, first call model.load_state_dict(pipeline.state_dict())."
-        )
+    for modules, doubt in ((workers.loads.read_stale, STALE), (workers.loads.shared, SHARED)):
+        if workers.updates and (lost := _differing(workers, _new_values(modules, changes))):
+            raise MismatchError(f"A load would overwrite the trained {lost[0]}. {doubt}")
+    workers.loads.read_stale -= {place.owner for place, _ in _written(changes)}
     ranks = [rank for rank, own in enumerate(changes) if own or originals.has_imported(rank)]
     parcels = on_all_or_none(pool, lambda: {rank: originals.parcel(rank, changes[rank]) for rank in ranks})
     workers.compare_constants(originals)
@@ -74,11 +67,11 @@ def _differing(workers: Workers, checksums: Mapping[Key, int | None]) -> list[st
     return [name for rank in workers.call(Rank.differing, checksums=checksums) for name in rank]
 
 
-def _loaded_while_shared(workers: Workers, changes: list[list[Change]]) -> dict[Key, int]:
-    """The checksums of the new values."""
+def _new_values(modules: set[nn.Module], changes: list[list[Change]]) -> dict[Key, int]:
+    """The checksums of what has been written to these modules."""
+    return {p.key: checksum_of_copy(values) for p, values in _written(changes) if p.owner in modules}
+
+
+def _written(changes: list[list[Change]]) -> list[tuple[TensorPlace, Tensor]]:
     tensors = [(place, new[0]) for rank in changes for place, new in rank if isinstance(place, TensorPlace)]
-    return {
-        place.key: checksum_of_copy(values)
-        for place, values in tensors
-        if place.name and values is not None and workers.sharing.is_used_by_another(place.owner)
-    }
+    return [(place, values) for place, values in tensors if place.name and values is not None]

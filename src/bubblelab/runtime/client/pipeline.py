@@ -329,7 +329,7 @@ class Pipeline(Options):
         """One call to the workers, which begins with whatever the caller has changed since the last."""
         name += "".join(f" with {key}={value}" for key, value in arguments.items() if value is not None)
         with self._lock, self._uninterrupted():
-            self._workers.sharing.note_use()
+            self._workers.loads.note_use()
             try:
                 self._send_changes(name)
             except ValueError as refusal:
@@ -348,7 +348,7 @@ class Pipeline(Options):
     def _reading(self, name: str) -> Iterator[None]:
         """What has been trained can always be had, even beside a change that the workers cannot follow."""
         with self._lock, self._uninterrupted():
-            self._workers.sharing.note_use()
+            self._workers.loads.note_use()
             if not self._workers.is_closed:
                 self._workers.started()
                 said = self._refusal

@@ -5,6 +5,7 @@ must then act on what that rank trains. So it is sent after the layers, and with
 """
 
 from collections.abc import Sized
+from contextlib import suppress
 from operator import length_hint
 from typing import Any
 
@@ -17,7 +18,8 @@ from ..options import Layer, Options
 from ..shipping.containers import flatten
 from ..shipping.parcels import Change, Parcel, make_parcel
 from ..shipping.pickling import pickling_errors
-from ..shipping.places import CODE, Variable
+from ..shipping.places import CODE, Place, TensorPlace, Variable
+from ..shipping.search import find_places
 from ..training.placement import modules_of
 from ..training.rank import Layout
 from .changes import Originals
@@ -52,6 +54,25 @@ class Recipes(Originals):
 
     def _is_id(self, value: object) -> bool:
         return type(value) is int and value in self.names
+
+
+def values_read_by(options: Options) -> dict[Place, Any]:
+    with suppress(Exception):  # what cannot be sent is refused when the workers start
+        places = find_places((options.optimizer, options.scheduler), is_data_or_model).places
+        return {place: place.get() for place in places if not isinstance(place, TensorPlace)}
+    return {}
+
+
+def changes_since(values: dict[Place, Any]) -> tuple[list[Change], list[Change]]:
+    """The changes that lead back to those values, and those that lead to today's again."""
+    back = [(place, old) for place, old in values.items() if _ids(place, old) != _ids(place, place.get())]
+    return back, [(place, place.get()) for place, _ in back]
+
+
+def _ids(place: Place, value: Any) -> list[int]:
+    if isinstance(place, Variable):
+        return [id(value)]
+    return list(map(id, value.values() if isinstance(value, dict) else value))
 
 
 def is_data_or_model(value: Any) -> bool:

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from ...models.pretrained import writing
 from ..processes import torchrun
-from ..training.placement import ranks_of_layers
+from ..shipping.parcels import checksum_of_copy
+from ..training.placement import modules_of, ranks_of_layers
 from .state import from_each_rank
 from .workers import Workers
 
@@ -33,6 +34,11 @@ def save_pretrained(workers: Workers, model: Any, folder: Path) -> None:
             "Your model has had its parameters replaced, resized or cast, so it no longer describes the "
             "pipeline's weights. Save before such a change, or save state_dict()."
         )
+    if workers.is_closed and _has_other_weights(workers):
+        raise ValueError(
+            "Your model has been given other weights since the pipeline closed. To save those, call the "
+            "model's own save_pretrained. To save the pipeline's, first load its state_dict() into the model."
+        )
     if not writing.is_peft(model):
         writing.require_safe_to_save(model, folder)
     names = _names_by_rank(workers, model)
@@ -52,6 +58,24 @@ def save_pretrained(workers: Workers, model: Any, folder: Path) -> None:
         on_lead(writing.publish, draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _has_other_weights(workers: Workers) -> bool:
+    """Has the caller loaded any, such as its best ones, that the last snapshot lacks?"""
+    if not workers.pool or not workers.updates:
+        return False
+    originals = workers.originals
+    written = {id(place.get()) for place in originals.loads if originals.has_new_values(place)}
+    own = modules_of(workers.layers).named_parameters()
+    sums = {workers.layout.names.own(name): checksum_of_copy(p) for name, p in own if id(p) in written}
+
+    def differs(state: dict[str, Any]) -> bool:
+        return any(checksum_of_copy(state[name]) != sums[name] for name in sums.keys() & state.keys())
+
+    ranks = range(workers.schedule.stages)
+    return any(workers.pool.gather(bool(sums))) and any(
+        from_each_rank(workers, dict.fromkeys(ranks, differs))
+    )
 
 
 def _new_draft(folder: Path) -> Path:

@@ -25,9 +25,9 @@ from ..training.placement import ranks_of_layers
 from ..training.rank import Layout, Outcome, Rank
 from .agreement import on_all_or_none, require_no_stray_writes, require_same_call, require_same_constants
 from .changes import Originals
+from .loads import Loads
 from .outside_layers import require_own_memory, require_ties_stated
-from .recipes import Recipes
-from .sharing import Sharing
+from .recipes import Recipes, changes_since, values_read_by
 from .snapshots import AnyPool, Snapshots
 
 T = TypeVar("T")
@@ -47,7 +47,8 @@ class Workers:
         self.last_rank = self.schedule.placement[self.schedule.virtual_stages - 1]
         self.pool: AnyPool | None = None
         self.snapshots = Snapshots()
-        self.sharing = Sharing(layers)
+        self.loads = Loads(layers if options.optimizer else [])
+        self.first_values = values_read_by(options)
         self.batch_classes: list[type] = []  # the user's, whose methods a layer or the loss may call
         self.updates = 0
         self.given = 0  # the update whose weights the caller has last been given
@@ -89,7 +90,12 @@ class Workers:
         if self.pool.has_other_callers and self.options.check:
             require_same_constants(self.pool, originals)
 
-    def recipe_parcels(self, changes: list[Change]) -> list[Parcel]:
+    def send_recipes(self, changes: list[Change]) -> None:
+        parcels = self._recipe_parcels(changes)
+        self.run(lambda rank: partial(Rank.take_recipes, parcel=parcels[rank]))
+        self.recipes.remember(on_gpus=bool(self.started().hardware.gpus))
+
+    def _recipe_parcels(self, changes: list[Change]) -> list[Parcel]:
         """By rank. Under torchrun, all processes get them or none does."""
         parcels = on_all_or_none(self.started(), partial(self.recipes.parcels, changes, self.originals))
         self.compare_constants(self.recipes)
@@ -101,7 +107,7 @@ class Workers:
     def note_update(self, now: float) -> None:
         assert self.pool
         self.updates += 1
-        self.sharing.note_update()
+        self.loads.note_update()
         self.snapshots.after_update(self.pool, self.updates, now)
 
     def require_success(self, outcomes: Sequence[Outcome], advice: str = "") -> None:
@@ -125,6 +131,7 @@ class Workers:
             if self.updates and error is not None:
                 self.snapshots.rescue(self.pool, self.updates, error)
         finally:
+            self.loads.stale.clear()
             self.originals.release()
             self.recipes.release()
             self.pool.close()
@@ -175,15 +182,23 @@ class Workers:
                 require_ties_stated(self.call(Rank.origins, ids=ids))
             if options.optimizer:
                 self._start_optimizer()
-            self.recipes.remember(on_gpus=bool(pool.hardware.gpus))
+            else:
+                self.recipes.remember(on_gpus=bool(pool.hardware.gpus))
         except BaseException as error:
             self.close(error)
             raise
 
     def _start_optimizer(self) -> None:
-        parcels = self.recipe_parcels([])
+        """Its function sees its variables as they were when it was given; a sweep's loop has gone on."""
+        pool = self.started()
+        back, forth = changes_since(self.first_values)
+        self.first_values = {}
+        parcels = self._recipe_parcels(back)
         start = partial(Rank.start_optimizer, originals=self.recipes.names)
         self.require_success(self.run(lambda rank: partial(start, parcel=parcels[rank])))
+        self.recipes.remember(on_gpus=bool(pool.hardware.gpus))
+        if any(pool.gather(bool(forth))):
+            self.send_recipes(forth)
         shapes = self.trained_shapes().values()
         self.snapshots.expect(STATE_BYTES * sum(shape.numel() for shape in shapes))
         atexit.register(_end_with_the_script, weakref.ref(self))

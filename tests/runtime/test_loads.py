@@ -1,0 +1,145 @@
+"""Sweeps, backups and best checkpoints: no load into the caller's model loses training unasked."""
+
+import copy
+import warnings
+from contextlib import closing
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, sized
+from torch import nn
+
+import bubblelab as bl
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("float64")]
+SCHEDULE = sized("1f1b")
+BATCH = torch.linspace(-1, 1, 32).view(8, 4).double(), torch.ones(8, 4).double()
+
+
+def new_model():
+    return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+
+def pipeline_of(model, lr):
+    return bl.Pipeline(model, F.mse_loss, SCHEDULE, partial(torch.optim.SGD, lr=lr))
+
+
+def trained(model, lr, steps=1):
+    model = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        F.mse_loss(model(BATCH[0]), BATCH[1]).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("close_first", [False, True])
+def test_collecting_a_sweep_through_its_model_keeps_every_run(close_first):
+    model = new_model()
+    expected = trained(model, 0.5), trained(model, 0.5, steps=2)
+    with pipeline_of(model, 0.1) as first, pipeline_of(model, 0.5) as second:
+        first.step(*BATCH)
+        if close_first:
+            first.close()
+        second.step(*BATCH)
+        model.load_state_dict(first.state_dict())
+        with pytest.warns(UserWarning, match="Another pipeline"):
+            assert_close(second.state_dict(), expected[0])
+        with pytest.raises(bl.MismatchError, match="Another pipeline.*deepcopy"):
+            second.step(*BATCH)
+        model.load_state_dict(second.state_dict())
+        second.step(*BATCH)
+        assert_close(second.state_dict(), expected[1])
+
+
+def test_starting_the_next_run_from_the_first_weights_keeps_the_last_run():
+    model = new_model()
+    start, expected = copy.deepcopy(model.state_dict()), trained(model, 0.1)
+    first = pipeline_of(model, 0.1)
+    first.step(*BATCH)
+    model.load_state_dict(start)
+    with closing(pipeline_of(model, 0.5)), pytest.warns(UserWarning, match="Another pipeline"):
+        first.close()
+    assert_close(first.state_dict(), expected)
+
+
+def test_a_pipeline_that_only_evaluates_follows_each_load_and_hinders_no_rollback():
+    model = new_model()
+    start = copy.deepcopy(model.state_dict())
+    with pipeline_of(model, 0.1) as training, bl.Pipeline(model, F.mse_loss, SCHEDULE) as evaluating:
+        for _ in range(2):
+            training.step(*BATCH)
+            model.load_state_dict(training.state_dict())
+            loss = F.mse_loss(model(BATCH[0]), BATCH[1]).item()
+            assert evaluating.evaluate(*BATCH).loss == pytest.approx(loss)
+        model.load_state_dict(start)
+        assert_close(training.state_dict(), start)
+
+
+def test_each_run_of_a_sweep_that_is_built_first_has_its_own_rate_and_model():
+    settings, runs = {}, []
+    for lr, factor in (0.1, 1), (0.2, 2):
+        model, settings["factor"] = new_model(), factor
+
+        def optimizer(_):
+            return torch.optim.SGD(model.parameters(), lr=lr * settings["factor"])  # noqa: B023
+
+        runs.append((bl.Pipeline(model, F.mse_loss, SCHEDULE, optimizer), trained(model, lr * factor, 2)))
+    for pipeline, expected in runs:
+        with pipeline:
+            pipeline.fit([BATCH] * 2, progress=False)
+            assert_close(pipeline.state_dict(), expected)
+
+
+def test_a_scheduler_still_reads_a_variable_that_changed_before_the_first_call():
+    model, factor = new_model(), 1.0
+    expected = trained(model, 0.1)
+
+    def scheduler(optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: factor)
+
+    with bl.Pipeline(
+        model, F.mse_loss, SCHEDULE, partial(torch.optim.SGD, lr=0.1), scheduler=scheduler
+    ) as run:
+        factor = 0.0
+        run.fit([BATCH] * 3, progress=False)
+        assert_close(run.state_dict(), expected)
+
+
+def test_a_backup_of_the_untrained_model_is_not_restored_over_the_training():
+    model = new_model()
+    expected = trained(model, 0.1, steps=2)
+    with pipeline_of(model, 0.1) as pipeline:
+        pipeline.step(*BATCH)
+        with pytest.warns(UserWarning, match="without the training"):
+            backup = copy.deepcopy(model.state_dict())
+        pipeline.step(*BATCH)
+        model.load_state_dict(backup)
+        with pytest.raises(bl.MismatchError, match="without the training"):
+            pipeline.evaluate(*BATCH)
+        model.load_state_dict(pipeline.state_dict())
+        assert_close(pipeline.state_dict(), expected)
+        with warnings.catch_warnings(action="error"):
+            best = copy.deepcopy(model.state_dict())
+            pipeline.step(*BATCH)
+            model.load_state_dict(best)
+            assert_close(pipeline.state_dict(), expected)
+
+
+def test_a_frozen_weight_is_not_changed_from_outdated_ones_and_a_single_number_is_a_setting():
+    model = new_model()
+    model[0].requires_grad_(False)
+    model[0].rate = nn.Parameter(torch.ones(()), requires_grad=False)
+    with pipeline_of(model, 0.1) as pipeline:
+        pipeline.step(*BATCH)
+        model[0].rate.fill_(2)
+        assert pipeline.state_dict()["0.rate"] == 2
+        model[0].weight += model[1].weight.detach()
+        with pytest.raises(bl.MismatchError, match="before training"):
+            pipeline.step(*BATCH)
+        model.load_state_dict(pipeline.state_dict())
+        model[0].weight += model[1].weight.detach()
+        assert_close(pipeline.state_dict(), model.state_dict())
