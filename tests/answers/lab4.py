@@ -97,10 +97,11 @@ def send_when_needed(pieces, timeline, rank, stages, link):
             results[k, kind, m] = (pieces[k].forward if kind == "F" else pieces[k].backward)(m, received)
 
 
-def chooser(link=1, held=lambda peak, v: peak / v, whole_model=False):
+def chooser(link=1, held=lambda peak, v: peak / v, whole_model=False, queues=True):
     def answer(S, M, layers, t, budget):
         def score(v):
-            costs = bl.Costs(1 / v, 2 / v, message_bytes=t * link, bandwidth=1)
+            wire = {"message_bytes": t * link, "bandwidth": 1} if queues else {"comm": t}
+            costs = bl.Costs(1 / v, 2 / v, **wire)
             trace = bl.simulate(bl.schedule("interleaved", S, M, v), costs)
             return held(trace.peak_activations[0], v) > budget, trace.makespan
 
@@ -152,6 +153,7 @@ WRONG = {
         (chooser(held=lambda peak, v: peak / v + 1e-9 * (v > 1)), "may use the whole budget"),
         (chooser(link=2), "More chunks are faster"),
         (chooser(link=0), "Fewer chunks are faster"),
+        (chooser(queues=False), "occupy the link"),
         (chooser(held=lambda peak, v: 0), "over the budget"),
         (chooser(held=lambda peak, v: peak), "More chunks are faster"),
     ],

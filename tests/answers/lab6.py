@@ -15,7 +15,7 @@ def work(job):
     return job["microbatches"] * (job["f_ms"] + job["i_ms"] + job["w_ms"])
 
 
-def gated(residual=True, eager=False, again=False):
+def gated(residual=True, eager=False, again=False, in_place=False, lazy=False):
     def answer(x, a, b, c, p, q, grad):
         def both():
             return (grad @ c.T).repeat(1, 2) * torch.cat([q, p], 1)
@@ -26,7 +26,10 @@ def gated(residual=True, eager=False, again=False):
             return [*(x.T @ (both() if again else noted)).chunk(2, 1), (p * q).T @ grad]
 
         early = weights() if eager else None
-        return noted @ torch.cat([a, b], 1).T + residual * grad, lambda: early or weights()
+        of_x = noted @ torch.cat([a, b], 1).T + residual * grad
+        if lazy:
+            return of_x, lambda: (each for each in weights())
+        return grad.copy_(of_x) if in_place else of_x, lambda: early or weights()
 
     return answer
 
@@ -134,6 +137,7 @@ WRONG = {
         (gated(residual=False), "residual connection"),
         (gated(eager=True), "I does the work of 6"),
         (gated(again=True), "W repeats work"),
+        (gated(in_place=True), "changed in place"),
     ],
     "late_weights": [
         (derived(lambda names: names["broken_late_weights"]), "x that arrived last"),
@@ -161,7 +165,7 @@ WRONG = {
 }
 RIGHT = {
     "forecast_split": [one_number_changed("forecast_split", 2, lambda _, right: round(right))],
-    "gated_halves": [gated()],
+    "gated_halves": [gated(), gated(lazy=True)],
     "late_weights": [late()],
     "beat_1f1b": [with_one_cap(greedy)],
     "reach_frontier": [with_one_cap(as_text("frontier_under_caps"))],

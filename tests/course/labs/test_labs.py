@@ -15,7 +15,7 @@ from helpers import ROOT
 import bubblelab as bl
 from bubblelab.course import labs
 from bubblelab.course.checking import marking
-from bubblelab.course.exercise import TooSlow
+from bubblelab.course.exercise import TooSlow, Wrong
 from bubblelab.course.handout import materials
 
 every_lab = pytest.mark.parametrize("number", labs.lab_ids())
@@ -116,6 +116,12 @@ def test_an_endless_loop_in_an_answer_ends_with_its_line():
 
     with pytest.raises(TooSlow, match="(?s)loop that never ends.*in spin"):
         bl.Lab(3, timeout=2).check(next(iter(labs.exercises(3))), spin)
+
+
+@pytest.mark.slow
+def test_an_answer_that_returns_a_generator_is_told_to_use_a_list():
+    with pytest.raises(Wrong, match="holds a generator.*Use a list"):
+        bl.Lab(4).check("best_chunks", lambda *job: (v for v in [1]))
 
 
 def test_the_seed_varies_the_numeric_questions():

@@ -107,6 +107,8 @@ def _explained(error: WorkerError, ranks: int, timeout: float, deadlock: str) ->
         )
     if error.kind == "deadlock":
         return Wrong(f"{error}\n{deadlock}".strip())
+    if error.reason.startswith("The result cannot be sent"):
+        return Wrong("The result holds a generator, or something else that cannot be copied. Use a list.")
     if error.kind in ("NotAllowed", "Wrong"):
         return Wrong(f"Not accepted: {error.reason}." if error.kind == "NotAllowed" else error.reason)
     return Wrong(str(error).removeprefix("On rank 0, ") if ranks == 1 else str(error))

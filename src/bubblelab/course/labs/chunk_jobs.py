@@ -19,6 +19,7 @@ VISIBLE = {
     Job(2, 4, 8, 0.0, 2): 15.0,
     Job(2, 4, 8, 0.25, 2.5): 15.0,  # the best v uses the whole budget
     Job(2, 4, 6, 0.25, 8): 15.5,  # v = 2 divides the model's layers, but not a device's
+    Job(2, 10, 16, 1.0, 8): 43.0,  # if transfers did not queue, v = 2 would win
     Job(4, 8, 16, 3.0, 8): 81.0,
     Job(4, 8, 16, 0.125, 6): 30.0,
     Job(4, 8, 24, 0.0, 4.6): 25.5,

@@ -149,7 +149,8 @@ def check_best(
         advice = (
             "Fewer chunks are faster on this link. Does each transfer occupy the link for t?"
             if any(isclose(time, fastest, abs_tol=1e-5) for time in with_fewer)
-            else "More chunks are faster and fit. Did you divide both a chunk's time and its memory by v? "
+            else "More chunks are faster and fit. Did you try every v, up to one layer a chunk, and divide "
+            "both a chunk's time and its memory by v? "
             "A v may use the whole budget, and one that is over it does not rule out larger ones."
         )
         raise expect.fault(f"Your choice, v = {chosen:g}, takes {trace.makespan:.4g}. {advice}", trace)

@@ -1,6 +1,6 @@
 """Lab 6: splitting a backward, putting off its W, and scheduling under a memory cap."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from random import Random
 from typing import Any
@@ -113,13 +113,18 @@ def check_gated(attempt: Attempt, rows: int, width: int, hidden: int) -> None:
 
         p = x @ a
         q = x @ b
+        given = [x, a, b, c, p, q, grad]
+        copies = [each.clone() for each in given]
         with FlopCounterMode(display=False) as counter:
-            halves = answer(x, a, b, c, p, q, grad)
+            halves = answer(*copies)
             expect.with_function(halves, "x's gradient and a function that runs W")
             in_i = counter.get_total_flops()
-            return halves[0], guarded(halves[1], may_use=())(), in_i, counter.get_total_flops() - in_i
+            found = guarded(halves[1], may_use=())()
+            found = guarded(list, may_use=())(found) if isinstance(found, Iterator) else found
+        is_intact = all(map(torch.equal, given, copies))
+        return halves[0], found, in_i, counter.get_total_flops() - in_i, is_intact
 
-    to_send, found, in_i, in_w = attempt.run(script)
+    to_send, found, in_i, in_w, is_intact = attempt.run(script)
     leaves = [tensor.clone().requires_grad_() for tensor in (x, a, b, c)]
     y = leaves[0] + ((leaves[0] @ leaves[1]) * (leaves[0] @ leaves[2])) @ leaves[3]
     of_x, *of_weights = torch.autograd.grad(y, leaves, grad)
@@ -128,10 +133,11 @@ def check_gated(attempt: Attempt, rows: int, width: int, hidden: int) -> None:
     expect.same(to_send, of_x, "The gradient of x", mistakes, advice)
     if not isinstance(found, tuple | list) or len(found) != 3:
         raise Wrong(f"W must return the gradients of a, b and c; got {found!r:.60}.")
+    advice = "Pair its input with its output's gradient."
+    if not is_intact:
+        advice = "An argument was changed in place, as by `+=`. Does W still need it?"
     for name, got, right in zip("abc", found, of_weights):
-        expect.same(
-            got, right, f"The gradient of {name}", advice="Pair its input with its output's gradient."
-        )
+        expect.same(got, right, f"The gradient of {name}", advice=advice)
     product = 2 * rows * width * hidden
     for half, flops, advice in (
         ("I", in_i, "The previous stage is waiting: leave the weights' products to W, and reuse p and q."),
