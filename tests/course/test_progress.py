@@ -3,7 +3,7 @@ import shutil
 import pytest
 from helpers import ROOT
 
-from bubblelab.course.labs import exercises
+from bubblelab.course.labs import added, exercises
 from bubblelab.course.progress import Result, progress_path, read_progress
 from bubblelab.course.study.scorecard import Scorecard
 
@@ -46,3 +46,16 @@ def test_two_kernels_keep_each_others_results(tmp_path):
     one.record("forecast_1f1b", PASS)
     other.record("warmups_that_fit", PASS)
     assert read_progress(tmp_path, 3).next_exercise == "capped_1f1b"
+
+
+def test_a_pass_does_not_outlive_the_correction_of_an_instructors_check(tmp_path, monkeypatch):
+    check = "from bubblelab.course.exercise import Exercise\nEXERCISE = Exercise('mine', 3, print, [])\n"
+    monkeypatch.setattr(added, "registered", {"3-001-mine.py": check})
+    scorecard = Scorecard(3, tmp_path)
+    scorecard.record("mine", PASS)
+    scorecard.record("forecast_1f1b", PASS)
+    stored = ROOT / "tests" / "stored" / "progress-1-own-exercise.json"
+    assert progress_path(tmp_path, 3).read_text() == stored.read_text()
+    assert read_progress(tmp_path, 3).earned == 7
+    added.register({"3-001-mine.py": check.replace("print", "repr")})
+    assert read_progress(tmp_path, 3).earned == 4

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from ..course.handout.refresh import REPLACED, Outcome, refresh
+from ..locations import PACKAGE
 from .console import command_line
 
 
@@ -24,6 +25,12 @@ def run(args: argparse.Namespace) -> None:
     from ..course.handout.start_page import START_PAGE, write_start_page
 
     folder: Path = args.folder
+    own_package = folder / "src" / PACKAGE.name
+    if own_package.is_dir() and not own_package.samefile(PACKAGE):
+        raise ValueError(
+            f"{folder} is another copy of the course, whose checks would stay as they are. "
+            "Work in the newer copy, and bring your notebooks there."
+        )
     outcome = refresh(folder, args.beside)
     print(f"Copied {len(outcome.copied)} notebooks to {folder}.")
     if outcome.refreshed:
@@ -49,7 +56,8 @@ def _notice(outcome: Outcome, folder: Path) -> str:
         f"Kept these, which you have edited, though the course has changed them:{_listed(outcome.outdated)}"
     )
     if outcome.beside:
-        return f"{kept}\nThe new versions are beside yours:{_listed(outcome.beside)}"
+        advice = "Keep all of a lab's answers in one of the two."
+        return f"{kept}\nThe new versions are beside yours:{_listed(outcome.beside)}\n{advice}"
     # In a checkout the command is in .venv/bin, which is not on the PATH.
     program = sys.argv[0] if Path(sys.argv[0]).stem == "bubblelab" else "bubblelab"
     command = command_line([program, "init", folder, "--beside"])

@@ -28,8 +28,8 @@ def run(args: argparse.Namespace) -> None:
     decks = {args.folder / f"{path.stem}.html": deck(path, with_code=not args.no_code) for path in lessons}
     args.folder.mkdir(parents=True, exist_ok=True)
     write_pages(decks)
-    for path in decks:
-        print(f"Wrote {path}.")
+    for path, lesson in zip(decks, lessons):
+        print(f"Wrote {path}, from {lesson}.")
 
 
 def _lesson(number: int) -> Path:

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ..files import read_json, replacing
-from .labs import LabId, exercises
+from .labs import LabId, added, exercises
 
 VERSION = 1
 
@@ -70,12 +70,19 @@ def read_results(folder: Path, lab: LabId) -> dict[str, Result]:
         case {"version": int(version)} if version > VERSION:
             raise NewerFormat(f"{path} comes from a newer bubblelab; upgrade this one.")
         case {"version": int(), "results": dict(entries)}:
-            return {name: _result(entry, path) for name, entry in entries.items()}
+            results = {name: _result(entry, path) for name, entry in entries.items()}
+            for name, check in added.digests(lab).items():
+                if entries.get(name, {}).get("check", check) != check:  # it has been corrected since
+                    del results[name]
+            return results
     raise ValueError(f"{path} is damaged.")
 
 
 def write_results(folder: Path, lab: LabId, results: dict[str, Result]) -> None:
     entries = {name: asdict(result) for name, result in results.items()}
+    for name, check in added.digests(lab).items():
+        if name in entries:
+            entries[name]["check"] = check
     document = {"kind": "bubblelab progress", "version": VERSION, "lab": lab, "results": entries}
     with replacing(progress_path(folder, lab)) as draft:
         draft.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")

@@ -141,3 +141,10 @@ def test_the_lessons_links_to_the_manual_lead_somewhere_and_a_learners_notes_the
     (tmp_path / "docs/learn/glossary.md").write_text("my notes")
     assert main(["init", str(tmp_path)]) == 0
     assert (tmp_path / "docs/learn/glossary.md").read_text() == "my notes"
+
+
+def test_another_edition_is_not_given_labs_that_its_checks_lack(tmp_path, capsys):
+    (tmp_path / "src" / "bubblelab").mkdir(parents=True)
+    assert main(["init", str(tmp_path)]) == 2
+    assert "another copy of the course" in capsys.readouterr().err
+    assert not (tmp_path / "labs").exists()

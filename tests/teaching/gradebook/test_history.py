@@ -368,3 +368,16 @@ def test_the_sheet_has_the_written_answer_of_each_of_a_students_notebooks():
     }
     grade(files, roster=PLAIN)
     assert "It halves." in Path("grades-written.md").read_text()
+
+
+def test_of_two_notebooks_with_equal_points_the_punctual_one_counts():
+    files = {"bstudent_4102_901_a.ipynb": lab(6, written="Short.")}
+    grade(files | {"bstudent_LATE_4102_902_a.ipynb": lab(6, written="Much longer.")}, roster=CANVAS)
+    assert [(row["total"], row["late"]) for row in table() if row["id"] == "s002"] == [("6", "no")]
+
+
+def test_an_exercise_that_earlier_marks_include_cannot_be_forgotten(capsys):
+    grade({"s001.ipynb": lab(3)}, roster=PLAIN)
+    grade({"s002.ipynb": lab(3, code='lab.check("first", first)')}, roster=PLAIN, code=2)
+    assert "Give --exercises again" in capsys.readouterr().err
+    grade({"s002.ipynb": lab(3, code='lab.check("a_slip", first)')}, roster=PLAIN)

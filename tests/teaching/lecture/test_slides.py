@@ -9,6 +9,7 @@ from helpers import ROOT
 from nbformat.v4 import new_markdown_cell, new_notebook
 
 from bubblelab.cli import main
+from bubblelab.course.handout.materials import learners_copy
 from bubblelab.teaching.lecture.slides import deck
 
 LESSONS = sorted(ROOT.glob("notebooks/[0-9]*.ipynb"))
@@ -115,3 +116,10 @@ def test_a_deck_fits_its_slides_and_turns_with_no_network(chromium, tmp_path, pa
             assert page.locator("section:visible").get_attribute("aria-label") == f"Slide {number}"
         page.reload()
         assert page.locator("section:visible").get_attribute("aria-label") == "Slide 2"
+
+
+def test_a_lesson_that_was_saved_without_its_results_is_refused(tmp_path):
+    path = tmp_path / "lesson.ipynb"
+    path.write_bytes(learners_copy(ROOT / "notebooks" / "02_gpipe.ipynb"))
+    with pytest.raises(ValueError, match="no saved results"):
+        deck(path)

@@ -22,7 +22,8 @@ from bubblelab.course.handout import materials
 from bubblelab.course.labs import added
 from bubblelab.teaching.exercises import own
 from bubblelab.teaching.exercises.exercise_file import read_exercise
-from bubblelab.teaching.marking.grade import Rules
+from bubblelab.teaching.marking.grade import Rules, grade
+from bubblelab.teaching.marking.isolation import Isolation
 from bubblelab.teaching.release.proof import prove
 
 EXAMPLE = ROOT / "docs" / "examples" / "first_backward.py"
@@ -190,3 +191,13 @@ def test_release_grade_and_the_autograder_carry_the_exercises_and_no_solution(tm
     subprocess.run(autograder, env=os.environ | {"PYTHONPATH": str(tmp_path / "source" / "src")}, check=True)
     tests = json.loads((tmp_path / "results" / "results.json").read_text())["tests"]
     assert [test["score"] for test in tests] == [4, 0, 0, 0, 3]
+
+
+@pytest.mark.slow
+def test_a_notebook_from_before_an_exercise_was_added_gets_no_zero_for_it():
+    before = materials.original(3)
+    with own.use([EXAMPLE]):
+        notebooks = before, materials.original(3)
+        old, new = (grade(each, 3, Rules(0, 0, 20), Isolation()) for each in notebooks)
+    assert [mark.name for mark in old.marks if mark.doubt] == ["first_backward"]
+    assert (new.total, new.doubt) == (0, "")

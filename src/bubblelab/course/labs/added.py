@@ -1,5 +1,6 @@
 """The checks of the exercises that an instructor has added to a lab, each in a file with no solution."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -24,9 +25,13 @@ def register(checks: dict[str, str]) -> None:
 
 
 def additions(lab: int | str) -> list[Addition]:
-    carried = [(path.name, path.read_text(encoding="utf-8")) for path in sorted(CARRIED.glob("*.py"))]
-    checks = [*carried, *registered.items()]
-    return [_addition(source, name) for name, source in checks if name.startswith(f"{lab}-")]
+    return [_addition(source, name) for name, source in _checks(lab)]
+
+
+def digests(lab: int | str) -> dict[str, str]:
+    """Of each exercise's check, which the instructor may correct."""
+    sources = {_addition(source, name).exercise.name: source for name, source in _checks(lab)}
+    return {name: hashlib.sha256(source.encode()).hexdigest()[:16] for name, source in sources.items()}
 
 
 def with_addition(exercises: dict[str, Exercise], addition: Addition) -> dict[str, Exercise]:
@@ -41,6 +46,11 @@ def run_check_section(source: str, file_name: str) -> dict[str, Any]:
     names: dict[str, Any] = {"__name__": "added_exercise"}
     exec(compile(source, file_name, "exec"), names)
     return names
+
+
+def _checks(lab: int | str) -> list[tuple[str, str]]:
+    carried = [(path.name, path.read_text(encoding="utf-8")) for path in sorted(CARRIED.glob("*.py"))]
+    return [(name, source) for name, source in [*carried, *registered.items()] if name.startswith(f"{lab}-")]
 
 
 @cache

@@ -4,6 +4,7 @@ import re
 from difflib import get_close_matches
 
 from ..lab_calls import read_calls
+from ..labs import added
 from ..statements import defined_by
 from .causes import has_too_little_memory
 from .cells import code_cells, syntax_error
@@ -46,6 +47,8 @@ def doubt_about(name: str, task: Task, scorer: Scorer, found: Findings) -> str:
         return f"No answer for {name} could be run." if is_attempted and found.notes else ""
     if any(name in cell.text for cell in cells) or unknown_exercises(task, list(scorer.exercises), found):
         return f"Nothing is called {name}, so its answer may have another name."
+    if name in added.digests(task.lab):
+        return f"The notebook lacks {name}, so it may have been handed out before that was added."
     return ""
 
 

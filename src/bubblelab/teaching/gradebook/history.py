@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ...course.labs import LabId
+from ...course.lab_calls import read_calls
+from ...course.labs import LabId, every_exercise
+from ...course.notebook import Notebook
 from ..marking.choice import doubted
 from ..roster.owners import Owner
 from ..roster.roster import Roster
@@ -102,6 +104,15 @@ def require_the_same_marking(
                 f"The earlier mark of {row.label} was given {'without' if part_marks else 'with'} "
                 "--part-marks. Grade these in the same way, or grade the whole class again."
             )
+
+
+def require_the_same_exercises(earlier: list[History], batch: list[tuple[Notebook, LabId | None]]) -> None:
+    """Refuse a batch that would lose the points of an instructor's exercise, which earlier ones got."""
+    marked = {(row.grade.lab, mark.name) for *_, row in earlier for mark in row.grade.marks}
+    for notebook, lab in batch if marked else ():
+        for name in read_calls(notebook.texts("code")).checked:
+            if lab is not None and (lab, name) in marked and name not in every_exercise(lab):
+                raise ValueError(f"The earlier marks include {name}. Give --exercises again, or a new --csv.")
 
 
 def with_score(history: History, row: Row) -> History:

@@ -102,7 +102,8 @@ def _stands_for_a_student(owner: Owner, with_notebooks: set[tuple[Path, Student]
 
 
 def _best_row(owner: Owner, copies: Copies, rivals: list[Grade], rules: Rules, due: datetime | None) -> Row:
-    grade = better([grade for _, grade in copies])
+    late = [each.submission for file, each in copies if lateness(owner.student, file, due).late]
+    grade = better([grade for _, grade in copies], late)
     file = next(file for file, each in copies if each.submission == grade.submission)
     if elsewhere := _work_elsewhere(owner, copies, grade):
         grade = doubted(grade, f"The work may be in {_few(elsewhere)}, which was not graded.", _failed(grade))

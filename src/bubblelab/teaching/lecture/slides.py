@@ -71,6 +71,8 @@ def paginate(content: Iterator[Block]) -> list[Slide]:
 
 def _blocks(lesson: Path, with_code: bool) -> Iterator[Block]:
     cells = nbformat.read(lesson, as_version=4).cells
+    if any(cell.cell_type == "code" and cell.source and cell.execution_count is None for cell in cells):
+        raise ValueError(f"{lesson} has cells with no saved results; run all of it, and save it.")
     outputs = [list(blocks.from_outputs(cell)) if cell.cell_type == "code" else [] for cell in cells]
     pictures: list[Block] = []  # so far
     for cell, before, own, after in zip(cells, [[], *outputs], outputs, [*outputs[1:], []]):

@@ -1,6 +1,6 @@
 """Choose among one student's notebooks of one lab, and withhold the marks that another might better."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from .grade import Grade
@@ -8,9 +8,9 @@ from .grade import Grade
 ANOTHER = "(Another of their notebooks has this:)"
 
 
-def better(grades: Sequence[Grade]) -> Grade:
-    """The one with the most points, with a note that names the others."""
-    best, *others = sorted(grades, key=_merit, reverse=True)
+def better(grades: Sequence[Grade], late: Collection[str] = ()) -> Grade:
+    """The one with the most points, with a note that names the others. Those named in `late` lose a tie."""
+    best, *others = sorted(grades, key=lambda each: _merit(each, each.submission in late), reverse=True)
     if not others:
         return best
     left = ", ".join(f"{each.submission} ({_outcome(each)})" for each in others)
@@ -27,6 +27,11 @@ def better(grades: Sequence[Grade]) -> Grade:
         best = replace(best, fault=fault, regrade=any(each.regrade for each in grades))
     for other in others:
         best = with_rival(best, other, f"{other.submission} may earn more. {other.doubt}")
+        theirs = {mark.name: mark.points for mark in other.marks}
+        if split := [mark.name for mark in best.marks if theirs.get(mark.name, 0) > mark.points]:
+            best = doubted(
+                best, f"{other.submission} earns more for this, so the work may be in both.", split
+            )
     return replace(best, notes=(*best.notes, *notes))
 
 
@@ -49,8 +54,8 @@ def doubted(grade: Grade, why: str, names: Sequence[str] | None = None) -> Grade
     return replace(grade, marks=marks, regrade=True)
 
 
-def _merit(grade: Grade) -> tuple[bool, float, bool, bool, int]:
-    return not grade.fault, grade.total, not grade.doubt, not grade.regrade, len(grade.written)
+def _merit(grade: Grade, is_late: bool) -> tuple[bool, float, bool, bool, bool, int]:
+    return not grade.fault, grade.total, not grade.doubt, not is_late, not grade.regrade, len(grade.written)
 
 
 def _outcome(grade: Grade) -> str:
