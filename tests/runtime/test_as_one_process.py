@@ -315,11 +315,13 @@ def test_a_long_table_of_rates_is_watched(table):
     assert originals.have_changed()
 
 
-def test_a_loss_that_holds_its_own_pipeline_is_told_so():
+def test_a_loss_that_uses_its_own_pipeline_is_told_so():
     owner = []
-    owner.append(bl.Pipeline(mlp(2), lambda out, y: len(owner) * out.sum(), SCHEDULE))
-    with pytest.raises(ValueError, match="it holds a Pipeline"):
+    owner.append(bl.Pipeline(mlp(2), lambda out, y: owner[0].replicas * out.sum(), SCHEDULE))
+    with owner[0], pytest.raises(bl.WorkerError, match="cannot use its replicas"):
         owner[0].backward(torch.ones(8, 5), torch.ones(8, 5))
+    with pytest.raises(TypeError, match="take its state_dict"):
+        copy.deepcopy(owner[0])
 
 
 def test_a_new_tensor_at_an_old_ones_address_is_not_taken_for_it():

@@ -1,6 +1,10 @@
 """Sweeps, backups and best checkpoints: no load into the caller's model loses training unasked."""
 
 import copy
+import os
+import pickle
+import subprocess
+import sys
 import warnings
 from contextlib import closing
 from functools import partial
@@ -109,16 +113,18 @@ def test_a_scheduler_still_reads_a_variable_that_changed_before_the_first_call()
         assert_close(run.state_dict(), expected)
 
 
-def test_a_backup_of_the_untrained_model_is_not_restored_over_the_training():
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_backup_of_the_untrained_model_is_not_restored_over_the_training(whole):
     model = new_model()
     expected = trained(model, 0.1, steps=2)
     with pipeline_of(model, 0.1) as pipeline:
         pipeline.step(*BATCH)
-        with pytest.warns(UserWarning, match="without the training"):
-            backup = copy.deepcopy(model.state_dict())
+        with pytest.warns(UserWarning, match="without the training") as caught:
+            backup = copy.deepcopy(model).state_dict() if whole else copy.deepcopy(model.state_dict())
+        assert caught[0].filename == __file__
         pipeline.step(*BATCH)
         model.load_state_dict(backup)
-        with pytest.raises(bl.MismatchError, match="without the training"):
+        with pytest.raises(bl.MismatchError, match=f"line {caught[0].lineno}.*without the training"):
             pipeline.evaluate(*BATCH)
         model.load_state_dict(pipeline.state_dict())
         assert_close(pipeline.state_dict(), expected)
@@ -143,3 +149,77 @@ def test_a_frozen_weight_is_not_changed_from_outdated_ones_and_a_single_number_i
         model.load_state_dict(pipeline.state_dict())
         model[0].weight += model[1].weight.detach()
         assert_close(pipeline.state_dict(), model.state_dict())
+
+
+def test_a_layer_that_is_frozen_only_for_the_first_steps_passes_the_optimizers_filter():
+    model = new_model()
+    alone = copy.deepcopy(model)
+
+    def make(parameters):
+        return torch.optim.SGD([each for each in parameters if each.requires_grad], lr=0.1)
+
+    optimizer = make(alone.parameters())
+    with bl.Pipeline(model, F.mse_loss, SCHEDULE, make) as pipeline:
+        for is_trained in (False, True):
+            model[0].requires_grad_(is_trained)
+            alone[0].requires_grad_(is_trained)
+            pipeline.step(*BATCH)
+            pipeline.load_optimizer_state(pipeline.optimizer_state())
+            optimizer.zero_grad()
+            F.mse_loss(alone(BATCH[0]), BATCH[1]).backward()
+            optimizer.step()
+            assert_close(pipeline.state_dict(), alone.state_dict())
+
+
+def test_a_trainer_may_hold_its_pipeline():
+    class Trainer:
+        def __init__(self):
+            self.model, self.lr, self.factor = new_model(), 0.1, 2.0
+            self.pipeline = bl.Pipeline(
+                self.model, self.loss, SCHEDULE, lambda p: torch.optim.SGD(p, self.lr)
+            )
+
+        def loss(self, output, targets):
+            return self.factor * F.mse_loss(output, targets)
+
+    trainer = Trainer()
+    expected = trained(trainer.model, 0.2, steps=2)
+    with trainer.pipeline as pipeline:
+        pipeline.fit([BATCH] * 2, progress=False)
+        trainer.factor = 0.0
+        pipeline.step(*BATCH)
+        assert_close(pipeline.state_dict(), expected)
+
+
+def test_a_model_that_is_saved_while_its_pipeline_is_open_needs_no_bubblelab():
+    model = new_model()
+    with pipeline_of(model, 0.1) as pipeline:
+        pipeline.step(*BATCH)
+        model.load_state_dict(pipeline.state_dict())
+        saved = pickle.dumps(model)
+    assert b"bubblelab" not in saved
+    loaded = pickle.loads(saved)
+    loaded.load_state_dict(loaded.state_dict())
+    assert_close(loaded.state_dict(), pipeline.state_dict())
+
+
+SAVES_ITS_OWN_MODEL = """
+import sys, torch, bubblelab as bl
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+with bl.Pipeline(model, torch.nn.functional.mse_loss, bl.schedule("1f1b", 2, 2), torch.optim.Adam) as run:
+    run.step(torch.ones(4, 4), torch.ones(4, 4))
+if sys.argv[1] == "True":
+    model.load_state_dict(run.state_dict())
+torch.save(model.state_dict(), sys.argv[2])
+"""
+
+
+@pytest.mark.parametrize("takes_weights", [False, True])
+def test_a_script_that_saves_its_untrained_model_is_told_and_keeps_the_run(takes_weights, tmp_path):
+    command = [sys.executable, "-c", SAVES_ITS_OWN_MODEL, str(takes_weights), tmp_path / "model.pt"]
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    said = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
+    kept = list(tmp_path.glob("bubblelab-weights-*/weights-*.pt"))
+    assert len(kept) == (0 if takes_weights else 2)
+    assert all(str(file.parent) in said for file in kept)
+    assert ("without the training" in said) != takes_weights

@@ -51,10 +51,11 @@ def _send_layers(workers: Workers) -> None:
             "model.load_state_dict(pipeline.state_dict()). To use your model beside the pipeline, give "
             "the pipeline a copy.deepcopy of it."
         )
-    for modules, doubt in ((workers.loads.read_stale, STALE), (workers.loads.shared, SHARED)):
+    loads = workers.loads
+    for modules, doubt in ((loads.read_stale, f"See {loads.read_at}. {STALE}"), (loads.shared, SHARED)):
         if workers.updates and (lost := _differing(workers, _new_values(modules, changes))):
             raise MismatchError(f"A load would overwrite the trained {lost[0]}. {doubt}")
-    workers.loads.read_stale -= {place.owner for place, _ in _written(changes)}
+    loads.read_stale -= {place.owner for place, _ in _written(changes)}
     ranks = [rank for rank, own in enumerate(changes) if own or originals.has_imported(rank)]
     parcels = on_all_or_none(pool, lambda: {rank: originals.parcel(rank, changes[rank]) for rank in ranks})
     workers.compare_constants(originals)

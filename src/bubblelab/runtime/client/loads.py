@@ -1,7 +1,7 @@
 """Notice when a load into the caller's model may not be meant to overwrite what a pipeline has trained.
 
 Another pipeline may train that model too, as in a sweep. Or the values may be the model's own, read when the
-workers had long moved on, as in `best = deepcopy(model.state_dict())`.
+workers had long moved on, as in `best = deepcopy(model)`.
 
 >>> model = nn.Linear(2, 2)
 >>> first, second = Loads([model]), Loads([model])
@@ -9,22 +9,26 @@ workers had long moved on, as in `best = deepcopy(model.state_dict())`.
 (True, False)
 """
 
+import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, finalize
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ..training.placement import modules_of
 
-OWN_READERS = ("bubblelab.runtime.client", "bubblelab.runtime.profiling", "bubblelab.models")
+OWN_READERS = ("bubblelab.runtime.", "bubblelab.models.")
+READS_ONLY_NAMES = "set_peft_model_state_dict"
+PASSED_THROUGH = ("torch", "copy", "transformers", "peft", "bubblelab")  # on the way from the user's line
 STALE = (
-    "Your own model's state_dict() has been read without the training, which is in the workers. "
-    "Remedy: take pipeline.state_dict() in its place, or load that into the model first."
+    "Your own model was read or copied without the training, which is in the workers. Remedy: at that line "
+    "take pipeline.state_dict() in its place, or load that into the model just before."
 )
 SHARED = (
     "Another pipeline trains this model too. Remedy: give each a copy.deepcopy of the model. To go on "
@@ -43,7 +47,9 @@ class Loads:
         self.modules = set(modules_of(layers).modules())
         self.shared: set[nn.Module] = set()  # that another pipeline has used since this one's last update
         self.stale: set[nn.Module] = set()  # that have not been loaded since then
-        self.read_stale: set[nn.Module] = set()  # whose state_dict was taken meanwhile
+        self.read_stale: set[nn.Module] = set()  # that were read or copied meanwhile
+        self.read_at = ""  # the user's line that last did so
+        self.unhook: Callable[[], object] | None = None  # while it outlasts the workers
         self.note_use()
 
     def note_use(self) -> None:
@@ -56,27 +62,66 @@ class Loads:
     def note_update(self) -> None:
         self.shared, self.stale = set(), set(self.modules)
 
+    def outlast_the_workers(self) -> None:
+        """People save their model after the `with` block."""
+        hooks = ExitStack()
+        for module in self.stale:
+            hooks.enter_context(module.register_state_dict_pre_hook(_Hook(module, _note_read)))
+        self.unhook = finalize(self, hooks.close)
+
+    def release(self) -> None:
+        self.stale.clear()
+        if self.unhook:
+            self.unhook()
+
+
+class _Hook:
+    """deepcopy and torch.save copy a module's hooks, and so these see it."""
+
+    def __init__(self, module: nn.Module, note: Callable[[nn.Module], None]) -> None:
+        self.module = module
+        self.note = note
+
+    def __call__(self, module: nn.Module, *details: object) -> None:
+        self.note(module)
+
+    def __reduce__(self) -> tuple:
+        """The copy gets a hook that does nothing, and needs no bubblelab to be loaded."""
+        _note_read(self.module)
+        return getattr, (nullcontext(), "__exit__")
+
 
 def add_hooks(module: nn.Module) -> list[RemovableHandle]:
+    with _lock:
+        for loads in _all:
+            if loads.unhook and module in loads.stale:  # the next run of a sweep has begun
+                loads.release()
     return [
-        module.register_load_state_dict_post_hook(_note_load),
-        module.register_state_dict_pre_hook(_note_read),
+        module.register_load_state_dict_post_hook(_Hook(module, _note_load)),
+        module.register_state_dict_pre_hook(_Hook(module, _note_read)),
     ]
 
 
-def _note_load(module: nn.Module, incompatible_keys: object) -> None:
+def _note_load(module: nn.Module) -> None:
     load_counts[module] = load_counts.get(module, 0) + 1
     with _lock:
         for loads in _all:
             loads.stale.discard(module)
 
 
-def _note_read(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+def _note_read(module: nn.Module) -> None:
     with _lock:
         ahead = [loads for loads in _all if module in loads.stale]
-    is_trained = any(each.requires_grad for each in module.parameters(recurse=False))
-    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
-    if ahead and is_trained and not any(name.startswith(OWN_READERS) for name in callers if name != __name__):
-        for loads in ahead:
-            loads.read_stale.add(module)
-        warnings.warn(STALE, stacklevel=1)
+    if not ahead or not any(each.requires_grad for each in module.parameters(recurse=False)):
+        return
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    homes = [str(frame.f_globals.get("__name__")) for frame in frames]
+    depth = next((n for n, home in enumerate(homes) if home.partition(".")[0] not in PASSED_THROUGH), 0)
+    if any(home.startswith(OWN_READERS) for home in homes if home != __name__):
+        return
+    if any(frame.f_code.co_name == READS_ONLY_NAMES for frame in frames):
+        return
+    for loads in ahead:
+        loads.read_stale.add(module)
+        loads.read_at = f"{frames[depth].f_code.co_filename}, line {frames[depth].f_lineno}"
+    warnings.warn(STALE, stacklevel=depth + 1)

@@ -27,6 +27,7 @@ from ..host.random_state import current_seed
 from ..options import Options
 from ..processes import torchrun
 from ..shipping.containers import JUST_THE_TENSOR
+from ..shipping.pickling import StaysHere
 from ..training.optimizer_state import OptimizerState
 from ..training.placement import checked_layers, cut, find_ties
 from ..training.rank import Layout, Outcome, Rank
@@ -51,7 +52,7 @@ class Result:
     drew_random: bool = field(default=False, repr=False)  # noted for a pipeline's first batch alone
 
 
-class Pipeline(Options):
+class Pipeline(Options, StaysHere):
     """Train `layers` under `schedule`, one process a rank.
 
         with bl.Pipeline(bl.gpt(), bl.gpt_loss, bl.schedule("1f1b", 2, 4), torch.optim.AdamW) as pipeline:
@@ -192,7 +193,7 @@ class Pipeline(Options):
     def state_dict(self) -> OrderedDict[str, Any]:
         """The whole model's weights and buffers on the CPU, for nn.Sequential(*layers).load_state_dict."""
         with self._reading("state_dict"):
-            self._workers.given = self._workers.updates
+            self._workers.note_given()
             return gather_weights(self._workers)
 
     def save_pretrained(self, folder: str | os.PathLike) -> None:
@@ -206,7 +207,7 @@ class Pipeline(Options):
 
         with self._reading("save_pretrained"):
             save_pretrained(self._workers, self._model.pretrained, Path(folder).expanduser().resolve())
-            self._workers.given = self._workers.updates
+            self._workers.note_given()
 
     def optimizer_state(self) -> dict[str, dict]:
         """The optimizer's state for each parameter, by name, so that it suits any S, v and schedule.
@@ -250,7 +251,7 @@ class Pipeline(Options):
                 end_well(self._workers, self._reading(THE_END), others_come=True)
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("it holds a Pipeline, as a method's `self` may; use a plain function or a module")
+        raise TypeError("A Pipeline cannot be copied or saved; take its state_dict() and optimizer_state().")
 
     def _run(
         self,

@@ -21,11 +21,11 @@ from ..processes.failures import first_of, raised
 from ..processes.torchrun import start_pool
 from ..shipping.parcels import Change, Parcel
 from ..shipping.search import classes_in
-from ..training.placement import ranks_of_layers
+from ..training.placement import modules_of, ranks_of_layers
 from ..training.rank import Layout, Outcome, Rank
 from .agreement import on_all_or_none, require_no_stray_writes, require_same_call, require_same_constants
 from .changes import Originals
-from .loads import Loads
+from .loads import STALE, Loads
 from .outside_layers import require_own_memory, require_ties_stated
 from .recipes import Recipes, changes_since, values_read_by
 from .snapshots import AnyPool, Snapshots
@@ -49,6 +49,7 @@ class Workers:
         self.snapshots = Snapshots()
         self.loads = Loads(layers if options.optimizer else [])
         self.first_values = values_read_by(options)
+        self.first_trainable = {id(each) for each in modules_of(layers).parameters() if each.requires_grad}
         self.batch_classes: list[type] = []  # the user's, whose methods a layer or the loss may call
         self.updates = 0
         self.given = 0  # the update whose weights the caller has last been given
@@ -110,6 +111,11 @@ class Workers:
         self.loads.note_update()
         self.snapshots.after_update(self.pool, self.updates, now)
 
+    def note_given(self) -> None:
+        self.given = self.updates
+        if self.is_closed:
+            self.loads.release()
+
     def require_success(self, outcomes: Sequence[Outcome], advice: str = "") -> None:
         failure = first_of(outcome.failure for outcome in outcomes)
         if failure is None:
@@ -131,7 +137,10 @@ class Workers:
             if self.updates and error is not None:
                 self.snapshots.rescue(self.pool, self.updates, error)
         finally:
-            self.loads.stale.clear()
+            if self.given or error is not None:
+                self.loads.release()
+            else:
+                self.loads.outlast_the_workers()
             self.originals.release()
             self.recipes.release()
             self.pool.close()
@@ -194,7 +203,8 @@ class Workers:
         back, forth = changes_since(self.first_values)
         self.first_values = {}
         parcels = self._recipe_parcels(back)
-        start = partial(Rank.start_optimizer, originals=self.recipes.names)
+        trainable = {name for number, name in self.recipes.names.items() if number in self.first_trainable}
+        start = partial(Rank.start_optimizer, originals=self.recipes.names, trainable=trainable)
         self.require_success(self.run(lambda rank: partial(start, parcel=parcels[rank])))
         self.recipes.remember(on_gpus=bool(pool.hardware.gpus))
         if any(pool.gather(bool(forth))):
@@ -219,11 +229,17 @@ class Workers:
 
 
 def _end_with_the_script(reference: weakref.ref[Workers]) -> None:
-    """An error that ends the script leaves the last update on disk. At a prompt, an error ends nothing."""
+    """An error that ends the script leaves the last update on disk. At a prompt, an error ends nothing.
+
+    So does a script that has only read its own model, and may think that it has saved the training.
+    """
     workers = reference()
     if workers is None or workers.pool is None or not workers.updates or hasattr(sys, "ps1"):
         return
     error = getattr(sys, "last_value", None)  # Python has printed it already
+    needs_others = dist.is_initialized() and not workers.is_closed
+    if error is None and workers.loads.read_stale and not workers.given and not needs_others:
+        error = RuntimeError(STALE)
     if error is not None:
         printed = len(getattr(error, "__notes__", []))
         if workers.is_closed:
@@ -232,7 +248,7 @@ def _end_with_the_script(reference: weakref.ref[Workers]) -> None:
             workers.close(error)
         for note in getattr(error, "__notes__", [])[printed:]:
             print(note, file=sys.stderr)
-    elif dist.is_initialized() and not workers.is_closed:
+    elif needs_others:
         try:
             require_same_call(workers.pool, THE_END, None)
         except BaseException as other:  # another process has failed, or gone on

@@ -5,7 +5,7 @@ import marshal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 from torch import nn
@@ -14,6 +14,15 @@ from torch.nn.utils.parametrize import is_parametrized
 from .classes import sparing_the_original
 from .decorated import recipe
 from .users_code import home_of, is_users
+
+
+class StaysHere:
+    """What is not sent with an object that holds it, as a trainer holds its pipeline."""
+
+
+class LeftBehind:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"A Pipeline stays in your own process, so a worker cannot use its {name}.")
 
 
 class Pickler(cloudpickle.Pickler):
@@ -25,6 +34,8 @@ class Pickler(cloudpickle.Pickler):
         # Every step sends many of these, and each question below takes time.
         if isinstance(obj, tuple | range) or _is_ours(obj):
             return NotImplemented
+        if isinstance(obj, StaysHere):
+            return LeftBehind, ()
         if isinstance(obj, CodeType):  # cloudpickle would drop the file name, which error reports need
             return marshal.loads, (marshal.dumps(obj),)
         # These refuse pickling because their class is made at run time, which is no obstacle to cloudpickle.

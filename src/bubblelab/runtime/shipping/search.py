@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from .containers import flatten
 from .decorated import is_dispatcher
+from .pickling import StaysHere
 from .places import (
     CODE,
     CONTAINERS,
@@ -90,7 +91,11 @@ class _Search:
         new: dict[int, Any] = {}
 
         def stops_at(each: Any) -> bool:
-            if id(each) in self.objects or (self.left_out and self.left_out(each)):
+            if (
+                id(each) in self.objects
+                or isinstance(each, StaysHere)
+                or (self.left_out and self.left_out(each))
+            ):
                 return True
             if type(each) is str:
                 self.texts.add(each)

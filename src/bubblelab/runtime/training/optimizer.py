@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Container
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -28,12 +29,14 @@ class RankOptimizer:
         self,
         parameters: dict[str, nn.Parameter],
         whole_model: dict[str, nn.Parameter],
+        trainable: set[str],
         make: MakeOptimizer,
         make_scheduler: MakeScheduler | None,
         channel: Channel,
     ) -> None:
         self.parameters = parameters
         self.whole_model = whole_model
+        self.trainable = trainable  # when the caller gave `make`
         self.make = make
         self.make_scheduler = make_scheduler
         self.channel = channel
@@ -154,7 +157,11 @@ class RankOptimizer:
         return ""
 
     def _make(self) -> None:
-        self.optimizers = make_optimizers(self.make, self.parameters, self.whole_model)
+        with ExitStack() as frozen_since:  # a filter on requires_grad must still let these in
+            for name in self.trainable:
+                if not self.whole_model[name].requires_grad:
+                    frozen_since.callback(self.whole_model[name].requires_grad_().requires_grad_, False)
+            self.optimizers = make_optimizers(self.make, self.parameters, self.whole_model)
         self.is_builtin = all(map(is_builtin, self.optimizers))
         self.members = members_in(self.optimizers, self.parameters)
         self.groups = [group for _, group in groups_in(self.optimizers)]

@@ -112,12 +112,14 @@ class Rank:
             warm_up.warm_up({self.grid.process(post.peer) for post in program if isinstance(post, Post)})
 
     @_returning_failures
-    def start_optimizer(self, parcel: Parcel, originals: dict[int, str]) -> Outcome:
+    def start_optimizer(self, parcel: Parcel, originals: dict[int, str], trainable: set[str]) -> Outcome:
         """`originals` names the caller's parameters. A function that uses one gets this rank's."""
         whole_model = whole_model_of(self.weights.parameters, self.weights.names, self.channel)
         self.for_originals = {number: whole_model[name] for number, name in originals.items()}
         _, (make, make_scheduler) = self.recipes.receive(parcel, self.copy.found.objects | self.for_originals)
-        optimizer = RankOptimizer(self.weights.parameters, whole_model, make, make_scheduler, self.channel)
+        optimizer = RankOptimizer(
+            self.weights.parameters, whole_model, trainable, make, make_scheduler, self.channel
+        )
         self.updater = Updater(self.weights, optimizer, self.options)
         optimizer.require_own(sent=set(map(id, self.recipes.found.objects.values())))
         if not self.options.manual_scheduler:
