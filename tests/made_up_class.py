@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 from bubblelab.cli import main
+from bubblelab.course.labs import added
 from bubblelab.teaching.marking.grade import ExerciseMark, Grade, faulty, nothing
 
 PLAIN = "name,id\nStudent A,s001\nStudént B,s002\nStudent C,s003\n"
@@ -47,7 +48,7 @@ def stand_in(submissions, rules, jobs, keep, isolation):
         first = ExerciseMark("first", min(points, 14), 14, "first: run.")
         second = ExerciseMark("second", max(points - 14, 0), 6, "second: run.", doubt=doubt)
         more = {"written": written, "student": notebook.student, "part_marks": rules.part_marks}
-        keep(index, Grade(notebook.name, number, (first, second), **more))
+        keep(index, Grade(notebook.name, number, (first, second), own_checks=added.digests(number), **more))
 
 
 def zipped(files):

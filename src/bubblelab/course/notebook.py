@@ -22,7 +22,7 @@ class NotebookCell:
     text: str
     tags: tuple[str, ...] = ()
     graded_as: str = ""  # its nbgrader `grade_id`, if it carries points
-    is_added_text: bool = False  # it states an instructor's own exercise
+    states: str = ""  # the instructor's own exercise whose text it is
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,9 @@ def _cell(cell: dict[str, Any]) -> NotebookCell:
     nbgrader = _entry(metadata, "nbgrader")
     graded_as = str(nbgrader.get("grade_id", "")) if nbgrader.get("grade") else ""
     tags = tuple(map(str, tags)) if isinstance(tags, list) else ()
-    return NotebookCell(kind, text, tags, graded_as, str(cell.get("id")).startswith(ADDED_TEXT))
+    name = str(cell.get("id"))
+    states = name.removeprefix(ADDED_TEXT) if name.startswith(ADDED_TEXT) else ""
+    return NotebookCell(kind, text, tags, graded_as, states)
 
 
 def _salvage(text: str) -> list[NotebookCell]:

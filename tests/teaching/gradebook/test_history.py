@@ -381,3 +381,45 @@ def test_an_exercise_that_earlier_marks_include_cannot_be_forgotten(capsys):
     grade({"s002.ipynb": lab(3, code='lab.check("first", first)')}, roster=PLAIN, code=2)
     assert "Give --exercises again" in capsys.readouterr().err
     grade({"s002.ipynb": lab(3, code='lab.check("a_slip", first)')}, roster=PLAIN)
+
+
+def own_exercise(old="", new=""):
+    Path("own.py").write_text((ROOT / "docs/examples/first_backward.py").read_text().replace(old, new))
+    return "--exercises", "own.py"
+
+
+@pytest.mark.parametrize("change", [('== "B"', '== "F"'), ("first_backward", "renamed")])
+def test_all_of_a_labs_marks_come_from_the_same_checks(change, capsys):
+    first, second = {"s001.ipynb": lab(3)}, {"s002.ipynb": lab(3)}
+    grade(first, roster=PLAIN)
+    for options in (), change:
+        grade(second, *own_exercise(*options), roster=PLAIN, code=2)
+        assert "Student A (s001) was given with other --exercises" in capsys.readouterr().err
+        grade(first | second, *own_exercise(*options), roster=PLAIN)
+    grade({"s003.ipynb": lab(3)}, *own_exercise(*change), roster=PLAIN)
+
+
+def test_an_exercise_may_take_the_place_of_one_that_earlier_marks_include():
+    files = {"s001.ipynb": lab(3, code='lab.check("first", first)')}
+    grade(files, roster=PLAIN)
+    grade(files, *own_exercise(), roster=PLAIN)
+
+
+def test_results_of_format_4_know_their_checks():
+    shutil.copy(ROOT / "tests/stored/grades-results-4.json", "grades-results.json")
+    grade({"s002.ipynb": lab(9)}, roster=PLAIN, code=2)
+    grade({"s002.ipynb": lab(9)}, "--exercises", str(ROOT / "tests/stored/exercise-1.py"), roster=PLAIN)
+    assert table("grades.csv", "total") == [("4",), ("9",), ("",)]
+
+
+@pytest.mark.parametrize(("roster", "code"), [(CANVAS, 2), (None, 0)])
+def test_a_roster_is_not_forgotten_even_where_canvas_names_the_student(roster, code):
+    grade({"astudent_4101_901_a.ipynb": lab(6)}, roster=roster)
+    grade({"bstudent_LATE_4102_902_a.ipynb": lab(6)}, code=code)
+
+
+def test_a_doubt_does_not_make_the_punctual_notebook_lose_a_tie():
+    files = {"bstudent_4102_901_a.ipynb": lab(6, doubt=SLOW), "bstudent_LATE_4102_902_a.ipynb": lab(6)}
+    grade(files, roster=CANVAS)
+    assert settle("s002", "second", "0") == 0
+    assert [(row["total"], row["late"]) for row in table() if row["id"] == "s002"] == [("6", "no")]

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 
 import nbformat
 import pytest
@@ -20,6 +21,7 @@ from bubblelab.course import labs
 from bubblelab.course.fingerprints import globals_read
 from bubblelab.course.handout import materials
 from bubblelab.course.labs import added
+from bubblelab.course.notebook import NotebookCell
 from bubblelab.teaching.exercises import own
 from bubblelab.teaching.exercises.exercise_file import read_exercise
 from bubblelab.teaching.marking.grade import Rules, grade
@@ -200,4 +202,21 @@ def test_a_notebook_from_before_an_exercise_was_added_gets_no_zero_for_it():
         notebooks = before, materials.original(3)
         old, new = (grade(each, 3, Rules(0, 0, 20), Isolation()) for each in notebooks)
     assert [mark.name for mark in old.marks if mark.doubt] == ["first_backward"]
+    assert (new.total, new.doubt) == (0, "")
+
+
+@pytest.mark.slow
+def test_a_wrong_answer_is_in_doubt_only_if_its_question_has_been_reworded(tmp_path):
+    def answered():
+        notebook = materials.original(3)
+        wrong = NotebookCell("code", "def first_backward(stages, microbatches):\n    return 0")
+        return replace(notebook, cells=(*notebook.cells, wrong))
+
+    earlier = tmp_path / "earlier.py"
+    earlier.write_text(EXAMPLE.read_text().replace("rank 0 start its first", "the last rank start its first"))
+    with own.use([earlier]):
+        before = answered()
+    with own.use([EXAMPLE]):
+        old, new = (grade(each, 3, Rules(0, 0, 20), Isolation()) for each in (before, answered()))
+    assert "may answer another question" in old.doubt
     assert (new.total, new.doubt) == (0, "")

@@ -38,6 +38,8 @@ def doubt_about(name: str, task: Task, scorer: Scorer, found: Findings) -> str:
     if is_attempted and has_too_little_memory():
         return "The grader was given too little memory."
     if name in scorer.graded:
+        if len(_wordings(name, task)) > 1:
+            return f"The notebook words {name} otherwise than your file, so it may answer another question."
         is_numeric = scorer.exercises[name].given is not None
         return f"{name} may answer another seed's numbers." if is_numeric and found.has_other_seed else ""
     own_names = {each for cell in cells if not cell.is_handed_out for each in defined_by(cell.text)}
@@ -50,6 +52,12 @@ def doubt_about(name: str, task: Task, scorer: Scorer, found: Findings) -> str:
     if name in added.digests(task.lab):
         return f"The notebook lacks {name}, so it may have been handed out before that was added."
     return ""
+
+
+def _wordings(name: str, task: Task) -> set[str]:
+    """Of an instructor's exercise, without the heading that numbers it."""
+    cells = [*task.submission.cells, *task.course.cells]
+    return {cell.text.partition("\n")[2].strip() for cell in cells if cell.states == name}
 
 
 def _definition_that_cannot_run(name: str, task: Task, has_run: bool) -> str:

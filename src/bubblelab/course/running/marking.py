@@ -51,7 +51,8 @@ def mark_notebook(task: Task) -> Report:
         for name, mark in scorer.best.items()
     )
     doubts = [mark.doubt for mark in marks if mark.doubt] + [
-        f"It has the exercise {name!r:.60}, which this grader does not know, so that earns nothing here."
+        f"It has the exercise {name!r:.60}, which this grader does not know, so that earns nothing here. "
+        "For an instructor's own, grade with --exercises."
         for name in unknown_exercises(task, list(exercises), found)
     ]
     has_lost_points = not all(mark.passed for mark in marks)

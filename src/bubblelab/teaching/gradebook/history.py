@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...course.lab_calls import read_calls
-from ...course.labs import LabId, every_exercise
+from ...course.labs import LabId, added, every_exercise
 from ...course.notebook import Notebook
 from ..marking.choice import doubted
 from ..roster.owners import Owner
@@ -75,10 +75,9 @@ def _is_gone(path: Path, files: list[File]) -> bool:
 
 
 def require_the_same_class(earlier: list[History], roster: Roster, owners: list[Owner]) -> None:
-    """Refuse a batch in which the students of earlier runs would get second rows."""
+    """Refuse a batch in which the students of earlier runs would get second rows, or lose an excuse."""
     known = [history[-1].student for history in earlier if history[-1].student.record]
-    strangers = [owner for owner in owners if not any(map(owner.student.is_same_as, known))]
-    if known and not roster.students and any(file.notebook for owner in strangers for file in owner.files):
+    if known and not roster.students and any(file.notebook for owner in owners for file in owner.files):
         raise ValueError("The earlier marks were matched to a roster. Give --roster again, or a new --csv.")
     ids = {(student.name, student.id.lstrip("0")): student.id for student in known}
     for student in roster.students:
@@ -92,18 +91,23 @@ def require_the_same_class(earlier: list[History], roster: Roster, owners: list[
 def require_the_same_marking(
     earlier: list[History], owners: list[Owner], labs: list[LabId | None], part_marks: bool
 ) -> None:
-    """Refuse a batch after which some students of a lab would have part marks, and others not."""
+    """Refuse a batch after which some students of a lab would be marked by other rules than the rest."""
     students = [owner.student for owner in owners if owner.files]
     paths = {file.location for owner in owners for file in owner.files}
     for *_, row in earlier:
-        if row.grade.part_marks in (None, part_marks) or row.grade.lab not in labs:
-            continue
         is_regraded = any(map(row.student.is_same_as, students)) or paths & row.files.keys()
-        if not is_regraded:
-            raise ValueError(
-                f"The earlier mark of {row.label} was given {'without' if part_marks else 'with'} "
-                "--part-marks. Grade these in the same way, or grade the whole class again."
-            )
+        if is_regraded or row.grade.lab is None or row.grade.lab not in labs:
+            continue
+        if row.grade.part_marks not in (None, part_marks):
+            how = "without --part-marks" if part_marks else "with --part-marks"
+        elif row.grade.own_checks not in (None, added.digests(row.grade.lab)):
+            how = "with other --exercises, or before you changed one"
+        else:
+            continue
+        raise ValueError(
+            f"The earlier mark of {row.label} was given {how}. "
+            "Grade these in the same way, or grade the whole class again."
+        )
 
 
 def require_the_same_exercises(earlier: list[History], batch: list[tuple[Notebook, LabId | None]]) -> None:
@@ -111,7 +115,9 @@ def require_the_same_exercises(earlier: list[History], batch: list[tuple[Noteboo
     marked = {(row.grade.lab, mark.name) for *_, row in earlier for mark in row.grade.marks}
     for notebook, lab in batch if marked else ():
         for name in read_calls(notebook.texts("code")).checked:
-            if lab is not None and (lab, name) in marked and name not in every_exercise(lab):
+            if lab is None or added.digests(lab):  # one of the instructor's may have taken its place
+                continue
+            if (lab, name) in marked and name not in every_exercise(lab):
                 raise ValueError(f"The earlier marks include {name}. Give --exercises again, or a new --csv.")
 
 

@@ -55,7 +55,7 @@ def doubted(grade: Grade, why: str, names: Sequence[str] | None = None) -> Grade
 
 
 def _merit(grade: Grade, is_late: bool) -> tuple[bool, float, bool, bool, bool, int]:
-    return not grade.fault, grade.total, not grade.doubt, not is_late, not grade.regrade, len(grade.written)
+    return not grade.fault, grade.total, not is_late, not grade.doubt, not grade.regrade, len(grade.written)
 
 
 def _outcome(grade: Grade) -> str:

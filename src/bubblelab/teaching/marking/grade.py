@@ -41,6 +41,7 @@ class Grade:
     fault: str = ""  # how the grading machine failed; there is then no mark, which is not a mark of 0
     earlier_question: bool = False  # its written question is from before that had seeded numbers
     part_marks: bool | None = None  # None if it was not run, or a release stored it without this
+    own_checks: dict[str, str] | None = None  # the digests of the instructor's; None likewise
 
     @property
     def total(self) -> float:
@@ -110,6 +111,7 @@ def grade(
         written=written_answer(submission, course),
         seed=seed,
         part_marks=rules.part_marks,
+        own_checks=added.digests(lab),
         student=submission.student,
         earlier_question=_has_seeded_question(course) and not _has_seeded_question(submission),
     )

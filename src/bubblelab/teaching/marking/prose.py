@@ -35,7 +35,7 @@ def _own_words(cell: NotebookCell, handed_out: set[str]) -> str:
     for text in sorted(handed_out, key=len, reverse=True):
         if text and cell.text.startswith(text):
             return cell.text.removeprefix(text)
-    return "" if cell.is_added_text else cell.text  # the instructor may have reworded that since
+    return "" if cell.states else cell.text  # the instructor may have reworded that since
 
 
 def _prose_in_code(code: str, is_below_the_question: bool) -> str:
