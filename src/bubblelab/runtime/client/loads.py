@@ -9,7 +9,7 @@ workers had long moved on, as in `best = deepcopy(model)`.
 (True, False)
 """
 
-import sys
+import inspect
 import threading
 import traceback
 import warnings
@@ -114,7 +114,7 @@ def _note_read(module: nn.Module) -> None:
         ahead = [loads for loads in _all if module in loads.stale]
     if not ahead or not any(each.requires_grad for each in module.parameters(recurse=False)):
         return
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     homes = [str(frame.f_globals.get("__name__")) for frame in frames]
     depth = next((n for n, home in enumerate(homes) if home.partition(".")[0] not in PASSED_THROUGH), 0)
     if any(home.startswith(OWN_READERS) for home in homes if home != __name__):
