@@ -172,7 +172,7 @@ def test_a_layer_that_is_frozen_only_for_the_first_steps_passes_the_optimizers_f
 
 
 def test_a_trainer_may_hold_its_pipeline():
-    class Trainer:
+    class Holder:
         def __init__(self):
             self.model, self.lr, self.factor = new_model(), 0.1, 2.0
             self.pipeline = bl.Pipeline(
@@ -182,7 +182,7 @@ def test_a_trainer_may_hold_its_pipeline():
         def loss(self, output, targets):
             return self.factor * F.mse_loss(output, targets)
 
-    trainer = Trainer()
+    trainer = Holder()
     expected = trained(trainer.model, 0.2, steps=2)
     with trainer.pipeline as pipeline:
         pipeline.fit([BATCH] * 2, progress=False)
@@ -223,3 +223,49 @@ def test_a_script_that_saves_its_untrained_model_is_told_and_keeps_the_run(takes
     assert len(kept) == (0 if takes_weights else 2)
     assert all(str(file.parent) in said for file in kept)
     assert ("without the training" in said) != takes_weights
+
+
+class Trainer:
+    """Its loss brings the last rank a copy of every layer."""
+
+    def __init__(self):
+        self.model, self.pull = new_model(), 0.0
+
+    def loss(self, output, targets):
+        loss = F.mse_loss(output, targets)
+        return loss + self.pull * self.model[0].weight.sum() if self.pull and self.model.training else loss
+
+    def optimizer(self, _):
+        return torch.optim.SGD(self.model.parameters(), lr=0.1)
+
+    def pipeline(self):
+        return bl.Pipeline(self.model, self.loss, SCHEDULE, self.optimizer)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_trainer_keeps_its_best_weights_in_a_copy_of_its_model():
+    trainer = Trainer()
+    expected = trained(trainer.model, 0.1, steps=2)
+    with trainer.pipeline() as pipeline:
+        for _ in range(2):
+            pipeline.step(*BATCH)
+            trainer.best = copy.deepcopy(trainer.model)
+            trainer.best.load_state_dict(pipeline.state_dict())
+        pipeline.step(*BATCH)
+        trainer.model.load_state_dict(trainer.best.state_dict())
+        assert_close(pipeline.state_dict(), expected)
+
+
+def test_a_loss_gets_no_outdated_copy_of_a_weight_that_has_been_frozen():
+    trainer = Trainer()
+    with trainer.pipeline() as pipeline:
+        pipeline.step(*BATCH)
+        trainer.model[0].requires_grad_(False)
+        pipeline.step(*BATCH)
+        trainer.pull = 1.0
+        with pytest.raises(bl.MismatchError, match="when you freeze it"):
+            pipeline.step(*BATCH)
+        trainer.model.load_state_dict(pipeline.state_dict())
+        output = trainer.model(BATCH[0])
+        assert pipeline.evaluate(*BATCH).loss == pytest.approx(F.mse_loss(output, BATCH[1]).item())
+        assert pipeline.step(*BATCH).loss == pytest.approx(trainer.loss(output, BATCH[1]).item())

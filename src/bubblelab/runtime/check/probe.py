@@ -54,7 +54,9 @@ def _watch(runner: Runner, microbatch: Microbatch, with_loss: bool, noiseless: b
         own = {id(parameter) for parameter in model.layers.parameters()}
         others = [x for x in scratch.tensors if runner.training and x.requires_grad and id(x) not in own]
         shared = {id(place.get()) for place in model.shared if isinstance(place, TensorPlace)}
-        watcher = Noiseless(None, watched=[each for each in others if id(each) in shared])  # another rank's
+        frozen = [place for place in model.shared if _is_frozen(place.get())]
+        foreign = [*others, *(place.get() for place in frozen if id(place.get()) not in own)]
+        watcher = Noiseless(None, watched=[each for each in foreign if id(each) in shared])  # another rank's
         buffers = [(name, buffer, buffer._version) for name, buffer in saved_buffers(model.layers).items()]
         copied = [
             (name, each, each._version)
@@ -92,6 +94,7 @@ def _watch(runner: Runner, microbatch: Microbatch, with_loss: bool, noiseless: b
     failure = first_of(failures)
     _require_trained([shape for rank in all_untrained[: runner.part.channel.grid.stages] for shape in rank])
     _require_alike(all_held[: runner.part.channel.grid.stages], failure)
+    _require_up_to_date(runner, frozen, watcher.used)
     for name in chain(*all_rewritten):
         raise MismatchError(
             f"A forward changes the parameter {name}, as an Embedding's max_norm does, and other processes "
@@ -111,6 +114,24 @@ def _require_trained(shapes: list[list[int]]) -> None:
             "into the last layer, or freeze them with requires_grad_(False); for an L2 penalty, use the "
             "optimizer's weight_decay."
         )
+
+
+def _require_up_to_date(runner: Runner, frozen: list[Place], used: set[int]) -> None:
+    """Another rank may have trained a parameter before it was frozen. This rank's copy is then outdated."""
+    channel = runner.part.channel
+    borrowed = [(checksum(p.get().data), runner.holders[p.key]) for p in frozen if id(p.get()) in used]
+    if not (all_borrowed := list(chain(*channel.all_gather(borrowed)))):
+        return
+    values = channel.all_gather({checksum(place.get().data) for place in frozen})
+    if any(value not in values[rank] for value, holders in all_borrowed for rank in holders):
+        raise MismatchError(
+            "The loss or a layer uses another rank's frozen parameter, and has its values from before it was "
+            "trained. Remedy: call model.load_state_dict(pipeline.state_dict()) when you freeze it."
+        )
+
+
+def _is_frozen(value: object) -> bool:
+    return type(value) is nn.Parameter and not value.requires_grad
 
 
 def _require_alike(ranks: Sequence[list[Held]], failure: Failure | None) -> None:

@@ -168,8 +168,9 @@ class Originals:
         return dict.fromkeys(place.key for place in self._unloaded() if self.has_new_values(place))
 
     def behind_edits(self) -> dict[Key, None]:
-        """An edit to one weight may rest on any other, as a merge does. A single number is a setting."""
-        weights = [place for place in self._unloaded() if isinstance(place.get(), nn.Parameter)]
+        """An edit to a layer's weight may rest on any other, as a merge does. One number is a setting."""
+        own = set(nn.ModuleList(chain(*self._modules())).parameters())
+        weights = [place for place in self._unloaded() if place.get() in own]
         is_edited = any(self.has_new_values(place) and place.get().numel() > 1 for place in weights)
         return dict.fromkeys(place.key for place in weights if is_edited)
 

@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet, finalize
+from weakref import WeakKeyDictionary, WeakSet, finalize, ref
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -27,8 +27,8 @@ OWN_READERS = ("bubblelab.runtime.", "bubblelab.models.")
 READS_ONLY_NAMES = "set_peft_model_state_dict"
 PASSED_THROUGH = ("torch", "copy", "transformers", "peft", "bubblelab")  # on the way from the user's line
 STALE = (
-    "Your own model was read or copied without the training, which is in the workers. Remedy: at that line "
-    "take pipeline.state_dict() in its place, or load that into the model just before."
+    "Your own model, or a copy of it, was read without the training, which is in the workers. Remedy: take "
+    "pipeline.state_dict() in its place, or load that into the model before you read or copy it."
 )
 SHARED = (
     "Another pipeline trains this model too. Remedy: give each a copy.deepcopy of the model. To go on "
@@ -47,7 +47,8 @@ class Loads:
         self.modules = set(modules_of(layers).modules())
         self.shared: set[nn.Module] = set()  # that another pipeline has used since this one's last update
         self.stale: set[nn.Module] = set()  # that have not been loaded since then
-        self.read_stale: set[nn.Module] = set()  # that were read or copied meanwhile
+        self.copies: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()  # made meanwhile, of which
+        self.read_stale: set[nn.Module] = set()  # that were read meanwhile, or whose unloaded copy was
         self.read_at = ""  # the user's line that last did so
         self.unhook: Callable[[], object] | None = None  # while it outlasts the workers
         self.note_use()
@@ -66,11 +67,13 @@ class Loads:
         """People save their model after the `with` block."""
         hooks = ExitStack()
         for module in self.stale:
-            hooks.enter_context(module.register_state_dict_pre_hook(_Hook(module, _note_read)))
+            for hook in add_hooks(module):
+                hooks.enter_context(hook)
         self.unhook = finalize(self, hooks.close)
 
     def release(self) -> None:
         self.stale.clear()
+        self.copies.clear()
         if self.unhook:
             self.unhook()
 
@@ -79,15 +82,22 @@ class _Hook:
     """deepcopy and torch.save copy a module's hooks, and so these see it."""
 
     def __init__(self, module: nn.Module, note: Callable[[nn.Module], None]) -> None:
-        self.module = module
+        self.module: Callable[[], Any] = ref(module)
         self.note = note
 
     def __call__(self, module: nn.Module, *details: object) -> None:
         self.note(module)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Hook":
+        """No read yet: the trained weights may be loaded into the copy."""
+        copy = memo.get(id(self.module()), self.module())
+        for loads, original in _ahead_of(self.module()):
+            loads.copies[copy] = original
+        return _Hook(copy, self.note)
+
     def __reduce__(self) -> tuple:
-        """The copy gets a hook that does nothing, and needs no bubblelab to be loaded."""
-        _note_read(self.module)
+        """The file gets a hook that does nothing, and needs no bubblelab to be loaded."""
+        _note_read(self.module())
         return getattr, (nullcontext(), "__exit__")
 
 
@@ -107,11 +117,18 @@ def _note_load(module: nn.Module) -> None:
     with _lock:
         for loads in _all:
             loads.stale.discard(module)
+            loads.copies.pop(module, None)
 
 
-def _note_read(module: nn.Module) -> None:
+def _ahead_of(module: Any) -> list[tuple[Loads, nn.Module]]:
+    """The pipelines whose training it lacks, each with the module that it is or was copied from."""
     with _lock:
-        ahead = [loads for loads in _all if module in loads.stale]
+        ahead = [loads for loads in _all if module in loads.stale or module in loads.copies]
+        return [(loads, loads.copies.get(module, module)) for loads in ahead]
+
+
+def _note_read(module: Any) -> None:
+    ahead = _ahead_of(module)
     if not ahead or not any(each.requires_grad for each in module.parameters(recurse=False)):
         return
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
@@ -121,7 +138,7 @@ def _note_read(module: nn.Module) -> None:
         return
     if any(frame.f_code.co_name == READS_ONLY_NAMES for frame in frames):
         return
-    for loads in ahead:
-        loads.read_stale.add(module)
+    for loads, original in ahead:
+        loads.read_stale.add(original)
         loads.read_at = f"{frames[depth].f_code.co_filename}, line {frames[depth].f_lineno}"
     warnings.warn(STALE, stacklevel=depth + 1)

@@ -29,6 +29,7 @@ class RankOptimizer:
         self,
         parameters: dict[str, nn.Parameter],
         whole_model: dict[str, nn.Parameter],
+        foreign: dict[int, str],
         trainable: set[str],
         make: MakeOptimizer,
         make_scheduler: MakeScheduler | None,
@@ -36,6 +37,7 @@ class RankOptimizer:
     ) -> None:
         self.parameters = parameters
         self.whole_model = whole_model
+        self.foreign = foreign  # the names of this rank's copies of other ranks' parameters, by their ids
         self.trainable = trainable  # when the caller gave `make`
         self.make = make
         self.make_scheduler = make_scheduler
@@ -161,7 +163,7 @@ class RankOptimizer:
             for name in self.trainable:
                 if not self.whole_model[name].requires_grad:
                     frozen_since.callback(self.whole_model[name].requires_grad_().requires_grad_, False)
-            self.optimizers = make_optimizers(self.make, self.parameters, self.whole_model)
+            self.optimizers = make_optimizers(self.make, self.parameters, self.whole_model, self.foreign)
         self.is_builtin = all(map(is_builtin, self.optimizers))
         self.members = members_in(self.optimizers, self.parameters)
         self.groups = [group for _, group in groups_in(self.optimizers)]

@@ -3,7 +3,7 @@
 It may return one optimizer, a list of them, or a wrapper that holds some and steps them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -34,9 +34,15 @@ class Member(NamedTuple):
 
 
 def make_optimizers(
-    make: MakeOptimizer, own: dict[str, nn.Parameter], whole_model: dict[str, nn.Parameter]
+    make: MakeOptimizer,
+    own: dict[str, nn.Parameter],
+    whole_model: dict[str, nn.Parameter],
+    foreign: Container[int] = (),
 ) -> list[Any]:
-    """Those that have something of this rank's to train. Other ranks' parameters are on the meta device."""
+    """Those that have something of this rank's to train. Other ranks' parameters are on the meta device.
+
+    Or they are `foreign`, by their ids: copies that came with a loss which holds the whole model.
+    """
     if not own:
         return []
     try:
@@ -47,7 +53,7 @@ def make_optimizers(
         made = make(Parameters(whole_model.values(), whole_model))  # a filter left nothing of this rank's
     optimizers = [_checked(each) for each in (made if isinstance(made, list | tuple) else [made])]
     for optimizer, group in groups_in(optimizers):
-        _remove_meta_parameters(optimizer, group)
+        _remove_others(optimizer, group, foreign)
     return [each for each in optimizers if any(group["params"] for _, group in groups_in([each]))]
 
 
@@ -86,9 +92,9 @@ def _inner(optimizer: object) -> list[Optimizer]:
     return list(dict.fromkeys(found))
 
 
-def _remove_meta_parameters(optimizer: Any, group: dict[str, Any]) -> None:
+def _remove_others(optimizer: Any, group: dict[str, Any], foreign: Container[int]) -> None:
     for index, parameter in reversed(list(enumerate(group["params"]))):
-        if parameter.is_meta:
+        if parameter.is_meta or id(parameter) in foreign:
             getattr(optimizer, "state", {}).pop(parameter, None)
             del group["params"][index]
             if "param_names" in group:

@@ -60,6 +60,7 @@ def _moves(optimizer: RankOptimizer, copier: Copier, held: Container[str]) -> di
     tiny = {name: nn.Parameter(start.clone(), meta[name].requires_grad) for name, start in starts.items()}
     tiny_model = meta | tiny
     instead = {id(each): tiny_model[name] for name, each in optimizer.whole_model.items()}
+    instead |= {number: tiny_model[name] for number, name in optimizer.foreign.items()}
     with copier.copy(instead=instead) as make:
         optimizers = make_optimizers(make, tiny, tiny_model)
         for step, size in enumerate(GRADIENT_SIZES, 1):

@@ -117,8 +117,10 @@ class Rank:
         whole_model = whole_model_of(self.weights.parameters, self.weights.names, self.channel)
         self.for_originals = {number: whole_model[name] for number, name in originals.items()}
         _, (make, make_scheduler) = self.recipes.receive(parcel, self.copy.found.objects | self.for_originals)
+        copies = {name: self.copy.found.objects.get(number) for number, name in originals.items()}
+        foreign = {id(p): name for name, p in copies.items() if p is not None and whole_model[name].is_meta}
         optimizer = RankOptimizer(
-            self.weights.parameters, whole_model, trainable, make, make_scheduler, self.channel
+            self.weights.parameters, whole_model, foreign, trainable, make, make_scheduler, self.channel
         )
         self.updater = Updater(self.weights, optimizer, self.options)
         optimizer.require_own(sent=set(map(id, self.recipes.found.objects.values())))
@@ -147,6 +149,9 @@ class Rank:
         if self.weights.replicas:  # under torchrun each has a caller of its own
             self.weights.replicas.start_equal(self.weights.model)
         self.copy.note_values()
+        layers = set(self.weights.model)
+        modules = [each for each in self.copy.found.objects.values() if isinstance(each, nn.Module)]
+        self.containers = [each for each in modules if not layers.isdisjoint(each.modules())]
         self.shared = shared
         self.checkers.clear()
 
@@ -180,7 +185,7 @@ class Rank:
         return Outcome(update.failure, update=update)
 
     def evaluate(self, batches: Sequence[Batch], autocast: Autocast) -> Outcome:
-        with torch.no_grad(), _eval_mode(self.weights.model):
+        with torch.no_grad(), _eval_mode(self.weights.model, self.containers):
             return self._run_with_loss(batches, False, autocast, scale=1.0)
 
     @_returning_failures
@@ -189,7 +194,7 @@ class Rank:
         self._checker(False, autocast).probe_layers(batch[0])
         own = self.grid.own_microbatches(len(batch))
         outputs = Outputs()
-        with torch.no_grad(), _eval_mode(self.weights.model):
+        with torch.no_grad(), _eval_mode(self.weights.model, self.containers):
             outcome = self._run(batch[own.start : own.stop], outputs, False, autocast)
         return replace(outcome, outputs={own[number]: value for number, value in outputs.values.items()})
 
@@ -326,9 +331,14 @@ class Rank:
 
 
 @contextmanager
-def _eval_mode(model: nn.Module) -> Iterator[None]:
-    """Afterwards each module has its own mode again: a layer that was given in eval mode stays so."""
-    modes = {module: module.training for module in model.modules()}
+def _eval_mode(model: nn.Module, containers: list[nn.Module]) -> Iterator[None]:
+    """Afterwards each module has its own mode again: a layer that was given in eval mode stays so.
+
+    A loss may ask the mode of the caller's whole model, which is among the layers' `containers`.
+    """
+    modes = {module: module.training for module in [*model.modules(), *containers]}
+    for container in set(containers).difference(model.children()):
+        container.training = False
     model.eval()
     try:
         yield
