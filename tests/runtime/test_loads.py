@@ -1,6 +1,7 @@
 """Sweeps, backups and best checkpoints: no load into the caller's model loses training unasked."""
 
 import copy
+import io
 import os
 import pickle
 import subprocess
@@ -14,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_close, sized
 from torch import nn
+from tqdm import tqdm
 
 import bubblelab as bl
 
@@ -189,6 +191,26 @@ def test_a_trainer_may_hold_its_pipeline():
         trainer.factor = 0.0
         pipeline.step(*BATCH)
         assert_close(pipeline.state_dict(), expected)
+
+
+def test_a_trainers_progress_bar_stays_with_it():
+    class Holder:
+        def __init__(self):
+            self.bar, self.reports = tqdm(range(2), file=io.StringIO()), False
+
+        def loss(self, output, targets):
+            if self.reports:
+                self.bar.set_postfix(samples=len(output))
+            return F.mse_loss(output, targets)
+
+    trainer, model = Holder(), new_model()
+    with bl.Pipeline(model, trainer.loss, SCHEDULE, partial(torch.optim.SGD, lr=0.1)) as pipeline:
+        for _ in trainer.bar:
+            trainer.bar.set_postfix(loss=pipeline.step(*BATCH).loss)
+        trainer.reports = True
+        with pytest.raises(bl.WorkerError, match="progress bar stays in your own process"):
+            pipeline.step(*BATCH)
+    assert_close(pipeline.state_dict(), trained(model, 0.1, steps=2))
 
 
 def test_a_model_that_is_saved_while_its_pipeline_is_open_needs_no_bubblelab():

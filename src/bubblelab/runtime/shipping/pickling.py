@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import cloudpickle
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
+from tqdm import tqdm
 
 from .classes import sparing_the_original
 from .decorated import recipe
@@ -22,7 +23,13 @@ class StaysHere:
 
 class LeftBehind:
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"A Pipeline stays in your own process, so a worker cannot use its {name}.")
+        raise AttributeError(
+            f"A Pipeline or a progress bar stays in your own process, so a worker cannot use its {name}. "
+            "Use it in your loop."
+        )
+
+
+UNSENT = (StaysHere, tqdm)
 
 
 class Pickler(cloudpickle.Pickler):
@@ -34,7 +41,7 @@ class Pickler(cloudpickle.Pickler):
         # Every step sends many of these, and each question below takes time.
         if isinstance(obj, tuple | range) or _is_ours(obj):
             return NotImplemented
-        if isinstance(obj, StaysHere):
+        if isinstance(obj, UNSENT):
             return LeftBehind, ()
         if isinstance(obj, CodeType):  # cloudpickle would drop the file name, which error reports need
             return marshal.loads, (marshal.dumps(obj),)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from .containers import flatten
 from .decorated import is_dispatcher
-from .pickling import StaysHere
+from .pickling import UNSENT
 from .places import (
     CODE,
     CONTAINERS,
@@ -93,7 +93,7 @@ class _Search:
         def stops_at(each: Any) -> bool:
             if (
                 id(each) in self.objects
-                or isinstance(each, StaysHere)
+                or isinstance(each, UNSENT)
                 or (self.left_out and self.left_out(each))
             ):
                 return True
