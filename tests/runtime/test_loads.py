@@ -1,12 +1,15 @@
 """Sweeps, backups and best checkpoints: no load into the caller's model loses training unasked."""
 
 import copy
+import gc
 import io
 import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import warnings
+import weakref
 from contextlib import closing
 from functools import partial
 
@@ -245,6 +248,75 @@ def test_a_script_that_saves_its_untrained_model_is_told_and_keeps_the_run(takes
     assert len(kept) == (0 if takes_weights else 2)
     assert all(str(file.parent) in said for file in kept)
     assert ("without the training" in said) != takes_weights
+
+
+def train_in_a_function(model, reads=False):
+    with pipeline_of(model, 0.1) as pipeline:
+        pipeline.step(*BATCH)
+        if reads:
+            model.state_dict()
+
+
+@pytest.fixture
+def snapshots(tmp_path, monkeypatch):
+    """Gives the weights' files that are on disk."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return lambda: list(tmp_path.glob("bubblelab-weights-*/weights-*.pt"))
+
+
+@pytest.mark.parametrize("in_a_kernel", [False, True])
+@pytest.mark.parametrize("reads_early", [False, True])
+def test_saving_the_untrained_model_keeps_the_run_though_its_pipeline_has_gone(
+    reads_early, in_a_kernel, snapshots, monkeypatch, capsys
+):
+    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    if not in_a_kernel:
+        del sys.modules["ipykernel"]
+    model = new_model()
+    expected = trained(model, 0.1)
+    with pytest.warns(UserWarning, match="without the training"):
+        train_in_a_function(model, reads_early)
+        gc.collect()
+        if not reads_early:
+            model.state_dict()
+    del model
+    gc.collect()
+    said = capsys.readouterr().err
+    assert all(said.count(str(file.parent)) == 1 for file in snapshots())
+    assert_close({name: x for file in snapshots() for name, x in torch.load(file).items()}, expected)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("then", ["nothing", "the next run", "training in one process"])
+def test_a_run_whose_weights_nobody_wants_leaves_nothing(then, snapshots, monkeypatch):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    model = new_model()
+    train_in_a_function(model)
+    if then == "the next run":
+        train_in_a_function(model)
+    elif then == "training in one process":
+        F.mse_loss(model(BATCH[0]), BATCH[1]).backward()
+        torch.optim.SGD(model.parameters()).step()
+        model.state_dict()
+    gc.collect()
+    assert len(snapshots()) == 2
+    layer = weakref.ref(model[0])
+    del model
+    gc.collect()
+    assert layer() is None
+    assert not snapshots()
+
+
+def test_a_copy_of_the_untrained_model_is_still_known_when_the_last_weights_have_been_taken():
+    model = new_model()
+    with pipeline_of(model, 0.1) as pipeline:
+        pipeline.step(*BATCH)
+        best = copy.deepcopy(model)
+    model.load_state_dict(pipeline.state_dict())
+    del pipeline
+    gc.collect()
+    with pytest.warns(UserWarning, match="a copy of it, was read without the training"):
+        best.state_dict()
 
 
 class Trainer:

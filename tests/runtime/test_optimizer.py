@@ -252,6 +252,9 @@ def test_a_plateau_needs_its_metric_from_the_caller():
     pipeline = make(scheduler=rates.ReduceLROnPlateau, manual_scheduler=True)
     with pipeline, pytest.raises(bl.WorkerError, match="needs a metric"):
         pipeline.step_scheduler()
+    pipeline = make(scheduler=partial(rates.CosineAnnealingWarmRestarts, T_0=2), manual_scheduler=True)
+    with pipeline, pytest.raises(bl.WorkerError, match="Only ReduceLROnPlateau"):
+        pipeline.step_scheduler(0.25)
 
 
 @pytest.mark.slow

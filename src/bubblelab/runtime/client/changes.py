@@ -23,7 +23,7 @@ from ..shipping.places import GONE, Contents, Definitions, Found, Holders, Key, 
 from ..shipping.search import find_places
 from ..shipping.users_code import users_classes
 from .data_writes import counter_of
-from .loads import add_hooks, load_counts
+from .loads import add_hooks, load_counts, version_of
 from .resets import Resets
 
 SAMPLED = 2**12  # numbers of each tensor, at least. Reading them all would take longer than a step on GPUs.
@@ -131,7 +131,7 @@ class Originals:
     def writes(self) -> list[list[int]]:
         """By rank, for each parameter: how often it has been written since it was made, and is it frozen?"""
         ranks = [nn.ModuleList(own).parameters() for own in self._modules()]
-        return [[count for p in own for count in (_version(p), not p.requires_grad)] for own in ranks]
+        return [[count for p in own for count in (version_of(p), not p.requires_grad)] for own in ranks]
 
     def plain_tensors(self) -> list[Tensor]:
         """Those that are no module's parameter or buffer."""
@@ -259,19 +259,12 @@ def _fingerprint(tensor: Any, numbers: np.ndarray, counter: Tensor | None) -> Fi
     if isinstance(tensor, np.ndarray):
         return Fingerprint(0, 0, checksum, False)
     address = tensor.data_ptr() if numbers.size else 0
-    version = _version(tensor) + (0 if counter is None else counter._version)
+    version = version_of(tensor) + (0 if counter is None else counter._version)
     return Fingerprint(version, address, checksum, tensor.requires_grad)
 
 
 def _is_written(before: Fingerprint, latest: Fingerprint) -> bool:
     return latest._replace(requires_grad=before.requires_grad) != before
-
-
-def _version(tensor: Tensor) -> int:
-    try:
-        return tensor._version
-    except (RuntimeError, ValueError):  # it is lazy, or was made in inference mode
-        return 0
 
 
 def _release(hooks: list[Any], resets: Resets) -> None:

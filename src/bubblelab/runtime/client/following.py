@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from functools import partial
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..check.mismatch import MismatchError
 from ..shipping.parcels import Change, checksum_of_copy
 from ..shipping.places import Key, TensorPlace
 from ..training.rank import Rank
 from .agreement import on_all_or_none, require_same_call, same_changes
-from .loads import SHARED, STALE
+from .loads import SHARED, STALE, Modules
 from .workers import Workers
 
 
@@ -68,7 +68,7 @@ def _differing(workers: Workers, checksums: Mapping[Key, int | None]) -> list[st
     return [name for rank in workers.call(Rank.differing, checksums=checksums) for name in rank]
 
 
-def _new_values(modules: set[nn.Module], changes: list[list[Change]]) -> dict[Key, int]:
+def _new_values(modules: Modules, changes: list[list[Change]]) -> dict[Key, int]:
     """The checksums of what has been written to these modules."""
     return {p.key: checksum_of_copy(values) for p, values in _written(changes) if p.owner in modules}
 

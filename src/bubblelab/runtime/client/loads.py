@@ -10,6 +10,7 @@ workers had long moved on, as in `best = deepcopy(model)`.
 """
 
 import inspect
+import sys
 import threading
 import traceback
 import warnings
@@ -18,10 +19,13 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, finalize, ref
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..training.placement import modules_of
+from .snapshots import HOW_TO_LOAD, Snapshots
+
+Modules = WeakSet[nn.Module]
 
 OWN_READERS = ("bubblelab.runtime.", "bubblelab.models.")
 READS_ONLY_NAMES = "set_peft_model_state_dict"
@@ -37,43 +41,63 @@ SHARED = (
 
 load_counts: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 _all: WeakSet["Loads"] = WeakSet()  # one for each pipeline
+_kept_alive: WeakKeyDictionary[nn.Module, "Loads"] = WeakKeyDictionary()  # by an outdated model or copy
 _lock = threading.RLock()
 
 
 class Loads:
-    """`layers` are those that the pipeline trains: none if it has no optimizer."""
+    """`layers` are those that the pipeline trains: none if it has no optimizer.
+
+    It may outlast its pipeline, and so it keeps no model alive.
+    """
 
     def __init__(self, layers: Sequence[Any]) -> None:
-        self.modules = set(modules_of(layers).modules())
-        self.shared: set[nn.Module] = set()  # that another pipeline has used since this one's last update
-        self.stale: set[nn.Module] = set()  # that have not been loaded since then
-        self.copies: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()  # made meanwhile, of which
-        self.read_stale: set[nn.Module] = set()  # that were read meanwhile, or whose unloaded copy was
+        self.modules = WeakSet(modules_of(layers).modules())
+        self.shared: Modules = WeakSet()  # that another pipeline has used since this one's last update
+        self.stale: Modules = WeakSet()  # that have not been loaded since then
+        self.copies: WeakKeyDictionary[nn.Module, ref] = WeakKeyDictionary()  # made meanwhile, and of which
+        self.writes: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()  # with more, it went its own way
+        self.read_stale: Modules = WeakSet()  # that were read meanwhile, or whose unloaded copy was
         self.read_at = ""  # the user's line that last did so
         self.unhook: Callable[[], object] | None = None  # while it outlasts the workers
+        self.snapshots: Snapshots | None = None  # meanwhile they have the only copy of the training
+        self.has_pipeline = True
         self.note_use()
 
     def note_use(self) -> None:
         with _lock:
             _all.add(self)
             for other in _all:
-                if other is not self:
+                if other is not self and not other.unhook:
                     other.shared |= self.modules & other.modules
 
     def note_update(self) -> None:
-        self.shared, self.stale = set(), set(self.modules)
+        self.shared.clear()
+        if len(self.stale) < len(self.modules):
+            self.stale |= self.modules
 
-    def outlast_the_workers(self) -> None:
-        """People save their model after the `with` block."""
+    def outlast_the_workers(self, snapshots: Snapshots | None) -> None:
+        """People save their model after the `with` block, and after the function that it is in."""
         hooks = ExitStack()
         for module in self.stale:
+            _kept_alive[module], self.writes[module] = self, _writes(module)
             for hook in add_hooks(module):
                 hooks.enter_context(hook)
-        self.unhook = finalize(self, hooks.close)
+        self.unhook, self.snapshots = finalize(self, hooks.close), snapshots
+
+    def outlast_the_pipeline(self) -> None:
+        self.has_pipeline = False
+        self.rescue()
+
+    def rescue(self) -> None:
+        """Whoever has read the model may think that they have saved the training."""
+        if self.read_at and not self.has_pipeline and self.snapshots and (folder := self.snapshots.keep()):
+            where = f"The trained weights are in {folder}, until you delete it. {HOW_TO_LOAD}"
+            print(f"{self.read_at} read your own model without the training. {where}", file=sys.stderr)
 
     def release(self) -> None:
         self.stale.clear()
-        self.copies.clear()
+        self.snapshots = None
         if self.unhook:
             self.unhook()
 
@@ -92,7 +116,7 @@ class _Hook:
         """No read yet: the trained weights may be loaded into the copy."""
         copy = memo.get(id(self.module()), self.module())
         for loads, original in _ahead_of(self.module()):
-            loads.copies[copy] = original
+            _kept_alive[copy], loads.copies[copy], loads.writes[copy] = loads, ref(original), 0
         return _Hook(copy, self.note)
 
     def __reduce__(self) -> tuple:
@@ -124,7 +148,19 @@ def _ahead_of(module: Any) -> list[tuple[Loads, nn.Module]]:
     """The pipelines whose training it lacks, each with the module that it is or was copied from."""
     with _lock:
         ahead = [loads for loads in _all if module in loads.stale or module in loads.copies]
-        return [(loads, loads.copies.get(module, module)) for loads in ahead]
+        ahead = [loads for loads in ahead if loads.writes.get(module) in (None, _writes(module))]
+        return [(loads, loads.copies.get(module, ref(module))() or module) for loads in ahead]
+
+
+def _writes(module: nn.Module) -> int:
+    return sum(map(version_of, module.parameters(recurse=False)))
+
+
+def version_of(tensor: Tensor) -> int:
+    try:
+        return tensor._version
+    except (RuntimeError, ValueError):  # it is lazy, or was made in inference mode
+        return 0
 
 
 def _note_read(module: Any) -> None:
@@ -141,4 +177,5 @@ def _note_read(module: Any) -> None:
     for loads, original in ahead:
         loads.read_stale.add(original)
         loads.read_at = f"{frames[depth].f_code.co_filename}, line {frames[depth].f_lineno}"
+        loads.rescue()
     warnings.warn(STALE, stacklevel=depth + 1)

@@ -18,14 +18,16 @@ from ..training.rank import Rank
 
 AnyPool = Pool[Rank] | TorchrunPool[Rank]
 
+PREFIX = "bubblelab-weights-"
 MOST_SECONDS = 300  # of training between two snapshots
 RARITY = 100  # they come sooner if training has lasted this many times as long as one takes
 BYTES_A_SECOND = 200e6  # a slow disk, to guess the time of the first
 LEAST_SECONDS = 0.05
+HOW_TO_LOAD = "Load each rank's weights-*.pt with model.load_state_dict(torch.load(file), strict=False)."
 
 
 class Snapshots:
-    """Only the newest is kept. It is deleted with this object, unless an error has named it to the user."""
+    """Only the newest is kept. It is deleted with this object, unless it has been named to the user."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None
@@ -82,7 +84,7 @@ class Snapshots:
                 f"The run's {updates} updates could not be kept ({problem}), and it had no snapshot yet."
             )
             return
-        if not self._delete or not self._delete.detach():  # an earlier error has named it
+        if not self.keep():
             return
         which = "trained so far"
         if self.updates < updates:
@@ -92,9 +94,20 @@ class Snapshots:
             where = f"This process's part is also in {self.folder}; each other one names a folder of its own."
         error.add_note(
             f"The weights {which} are kept: the pipeline's state_dict() and optimizer_state() still work. "
-            f"{where} From another program, load each rank's weights-*.pt with "
-            "model.load_state_dict(torch.load(file), strict=False)."
+            f"{where} {HOW_TO_LOAD}"
         )
+
+    def keep(self) -> Path | None:
+        """Leave the folder on disk, and return it, unless that has been done before."""
+        if self._open_files:
+            self.folder = Path(tempfile.mkdtemp(prefix=PREFIX))
+            for path, file in self._open_files.items():
+                file.seek(0)
+                with (self.folder / path.name).open("wb") as copy:
+                    shutil.copyfileobj(file, copy)
+            self._open_files = {}
+            return self.folder
+        return self.folder if self._delete and self._delete.detach() else None
 
     def unlink(self) -> None:
         """Keep it as open files alone, which the system frees even if this process is killed."""
@@ -107,7 +120,7 @@ class Snapshots:
     def _take(self, pool: AnyPool, updates: int) -> str:
         """Returns what went wrong, if anything did. The earlier snapshot then stays."""
         try:
-            folder = Path(tempfile.mkdtemp(prefix="bubblelab-weights-"))
+            folder = Path(tempfile.mkdtemp(prefix=PREFIX))
         except OSError as error:
             return str(error)
         delete = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)

@@ -140,7 +140,8 @@ class Workers:
             if self.given or error is not None:
                 self.loads.release()
             else:
-                self.loads.outlast_the_workers()
+                self.loads.outlast_the_workers(None if self.pool.has_other_callers else self.snapshots)
+                weakref.finalize(self, self.loads.outlast_the_pipeline)
             self.originals.release()
             self.recipes.release()
             self.pool.close()

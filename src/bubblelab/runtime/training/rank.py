@@ -214,10 +214,14 @@ class Rank:
 
     def step_scheduler(self, metric: float | None) -> Outcome:
         optimizer = self._updater.optimizer
-        if any(self.channel.all_gather(optimizer.needs_metric)) and metric is None:
-            return Outcome(
-                Failure.of(ValueError("ReduceLROnPlateau needs a metric; give step_scheduler one"))
-            )
+        if any(self.channel.all_gather(optimizer.needs_metric)) == (metric is None):
+            problem = "ReduceLROnPlateau needs a metric; give step_scheduler one"
+            if metric is not None:
+                problem = (
+                    "Only ReduceLROnPlateau is given a value. For part of an epoch, count the scheduler's "
+                    "periods in steps, and call step_scheduler() after each"
+                )
+            return Outcome(Failure.of(ValueError(problem)))
         optimizer.step_scheduler(metric)
         return Outcome()
 
