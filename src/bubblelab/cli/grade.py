@@ -60,10 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     refuse_windows()
-    if args.marks_only and (args.paths or args.roster or args.due):
-        raise ValueError(
-            "--marks-only uses the last run's submissions, roster and deadline; give only --csv."
-        )
+    if args.marks_only and (args.paths or args.due):
+        raise ValueError("--marks-only uses the last run's submissions and deadline; leave those out.")
     if not args.marks_only and not args.paths:
         raise ValueError("Give the notebooks, folders or zips to grade.")
     outputs = Outputs(args.csv or DEFAULT_TABLE)
@@ -77,9 +75,11 @@ def run(args: argparse.Namespace) -> None:
     if args.paths and not handed_in:
         raise ValueError(f"There are no notebooks in {', '.join(map(str, args.paths))}.")
     from ..teaching.exercises import own
-    from ..teaching.gradebook.run import check, report
+    from ..teaching.gradebook.run import check, report, take_fresh_roster
 
     check(outputs)
+    if args.marks_only and args.roster:
+        take_fresh_roster(roster, outputs)
     with own.use(args.exercises):
         report([] if args.marks_only else _grade(args, roster, owners, due, outputs), outputs)
 

@@ -383,6 +383,46 @@ def test_an_exercise_that_earlier_marks_include_cannot_be_forgotten(capsys):
     grade({"s002.ipynb": lab(3, code='lab.check("a_slip", first)')}, roster=PLAIN)
 
 
+def test_bringing_in_the_marks_spares_what_a_fresh_export_shows_to_have_changed(capsys):
+    files = {f"{name}student_410{n}_90{n}_lab.ipynb": lab(10) for n, name in enumerate("abc", 1)}
+    grade(files, roster=CANVAS)
+    assert "--marks-only as --roster" in capsys.readouterr().out
+    Path("fresh.csv").write_text(CANVAS.replace("sa,One,", "sa,One,5").replace("sb,One,", "sb,One,EX"))
+    for options in ["--roster", "fresh.csv"], []:
+        assert main(["grade", "--marks-only", *options]) == 0
+        assert table("grades-canvas.csv", "SIS User ID")[1:] == [("s003",)]
+        assert "keeps 5; B, Student (s002) keeps EX" in capsys.readouterr().out
+    Path("fresh.csv").write_text("name,id\nStudent Z,s999\n")
+    assert main(["grade", "--marks-only", "--roster", "fresh.csv"]) == 2
+    assert "Nobody on this roster" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("points", [1, 5])
+def test_a_mark_by_hand_is_asked_for_again_when_the_points_change(points):
+    files = {"s001.ipynb": lab(3), "s002.pdf": "text"}
+    grade(files, *own_exercise(), roster=PLAIN)
+    assert settle("s002", "whole lab", "27") == 0
+    grade(files, *own_exercise("points=3", f"points={points}"), roster=PLAIN)
+    assert table("grades.csv", "final", "regrade")[1] == ("", "yes")
+    assert table("grades-moodle.csv", "ID number") == [("s001",)]
+    assert settle("s002", "whole lab", str(24 + points)) == 0
+    assert table("grades.csv", "final", "final_possible")[1] == (str(24 + points),) * 2
+    assert ("s002", "27 of 27") in table("grades-doubts.csv", "id", "before the points changed")
+
+
+def test_a_written_answer_that_must_be_marked_again_is_flagged():
+    grade({"s001.ipynb": lab(3, written="It halves.")}, roster=PLAIN)
+    sheet = Path("grades-written.md")
+    sheet.write_text(sheet.read_text().replace("\nMark:", "\nMark: 3"))
+    grade({"s001.ipynb": lab(3, written="It doubles.")}, roster=PLAIN)
+    assert table("grades.csv", "written", "regrade")[0] == ("", "yes")
+
+
+def test_a_roster_that_has_lost_its_leading_zeros_is_named_as_the_cause():
+    grade({"lab3_001234.ipynb": lab(3), "lab3_005678.ipynb": lab(3)}, roster="name,id\nStudent A,1234\n")
+    assert ["leading zeros" in row["notes"] for row in table() if row["submission"]] == [True, False]
+
+
 def own_exercise(old="", new=""):
     Path("own.py").write_text((ROOT / "docs/examples/first_backward.py").read_text().replace(old, new))
     return "--exercises", "own.py"

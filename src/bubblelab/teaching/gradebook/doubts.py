@@ -14,6 +14,7 @@ from .row import Row
 
 COLUMNS = ["code", "name", "id", "lab", "submission", "exercise", "mark", "possible", "earned", "why"]
 WHOLE_LAB = "whole lab"  # with its written answer
+EARLIER = "before the points changed"
 CODE = re.compile(r"d[0-9a-f]{10}")
 NUMBER = re.compile(r"\d+|\d*[.,]\d\d?")
 
@@ -56,7 +57,8 @@ def settled(row: Row, typed: dict[str, Typed]) -> Row:
     marks = {mark.name: mark for mark in row.grade.marks}
     by_hand = []
     for line in _lines(row):
-        if (entry := typed.get(str(line["code"]))) and entry.mark is not None:
+        entry = typed.get(str(line["code"]))
+        if entry and entry.mark is not None and not _is_rescaled(entry, line):
             name, possible = str(line["exercise"]), int(str(line["possible"]))
             if entry.mark > possible:
                 raise ValueError(f"{entry.place}: {entry.mark:g} is more than {possible}.")
@@ -75,9 +77,18 @@ def sheet(rows: list[Row], typed: dict[str, Typed]) -> str:
     lines = {str(line["code"]): line for row in rows for line in _lines(row)}
     for code, entry in typed.items():
         mark = "" if entry.mark is None else f"{entry.mark:g}"
-        lines[code] = entry.line | lines.get(code, {}) | {"mark": mark}
+        own = {"mark": mark}
+        if mark and code in lines and _is_rescaled(entry, lines[code]):
+            own = {"mark": "", EARLIER: f"{mark} of {entry.line['possible']}"}
+        lines[code] = entry.line | lines.get(code, {}) | own
     columns = dict.fromkeys(column for line in lines.values() for column in line)
     return csv_text(list(columns), lines.values()) if lines else ""
+
+
+def _is_rescaled(entry: Typed, line: Line) -> bool:
+    """The instructor has changed an exercise's points since this mark was typed."""
+    then = str(entry.line["possible"])
+    return then.isdecimal() and int(then) != line["possible"]
 
 
 def _lines(row: Row) -> Iterator[Line]:

@@ -21,7 +21,7 @@ Settle = Callable[[Row], Row]  # adds the marks that the instructor has typed
 
 def merged(earlier: list[History], batch: list[Row], roster: Roster, settle: Settle) -> list[History]:
     """Earlier rows keep their order, and new ones follow."""
-    found = [[_aged(row, roster) for row in history] for history in earlier]
+    found = [[replace(with_line_of(roster, row), latest=False) for row in each] for each in earlier]
     unclaimed = dict(enumerate(earlier))
     for row in batch:
         if earlier and row.status == "missing" and row.grade.lab is None:
@@ -118,7 +118,10 @@ def require_the_same_exercises(earlier: list[History], batch: list[tuple[Noteboo
             if lab is None or added.digests(lab):  # one of the instructor's may have taken its place
                 continue
             if (lab, name) in marked and name not in every_exercise(lab):
-                raise ValueError(f"The earlier marks include {name}. Give --exercises again, or a new --csv.")
+                raise ValueError(
+                    f"The earlier marks include {name}. Give --exercises again. To withdraw it, grade under "
+                    "a new --csv, copy your two sheets of marks over that run's, and run --marks-only."
+                )
 
 
 def with_score(history: History, row: Row) -> History:
@@ -132,6 +135,11 @@ def shown(history: History, settle: Settle) -> Row:
     first, last = settle(history[0]), settle(history[-1])
     if _marks(last) >= _marks(first):
         return last
+    if last.grade.possible != first.grade.possible:  # one import cannot hold both scales
+        remark = (
+            f"An earlier run gave {first.grade.total:g} of {first.grade.possible}; the points differ now."
+        )
+        return replace(last, remark=remark)
     work = last.grade.submission or "the last batch"
     remark = f"This earlier mark stays, since {work} has none yet. {last.grade.doubt}".strip()
     return replace(first, remark=remark, latest=last.latest)
@@ -169,11 +177,11 @@ def _marks(row: Row) -> float:
     )
 
 
-def _aged(row: Row, roster: Roster) -> Row:
+def with_line_of(roster: Roster, row: Row) -> Row:
     # Moodle's worksheet for another assignment has other numbers, and says nothing of this one's grade.
     same = (each for each in roster.students if each.moodle_id == row.student.moodle_id)
     record = next((each.record for each in same if each.is_same_as(row.student)), None)
-    return replace(row, latest=False, later_record=record or row.later_record)
+    return replace(row, later_record=record or row.later_record)
 
 
 def _is_regraded_by(old: Row, new: Row) -> bool:

@@ -44,7 +44,12 @@ class Row:
     @property
     def is_flagged(self) -> bool:
         is_doubtful = self.status != "missing" and not self.has_total
-        return bool(self.remark) or (self.by_hand is None and (self.grade.regrade or is_doubtful))
+        has_lost_its_mark = self.awaits_marking and bool(self.written and self.written.note)
+        return (
+            bool(self.remark)
+            or has_lost_its_mark
+            or (self.by_hand is None and (self.grade.regrade or is_doubtful))
+        )
 
     @property
     def awaits_marking(self) -> bool:

@@ -22,6 +22,9 @@ from .row import Row
 from .rows import make_rows
 
 INTERRUPTED = "The run was stopped before this was graded."
+KEEPING_CHANGES = (
+    "If you change marks in the gradebook first, export it again, and give that to --marks-only as --roster."
+)
 BYTE_ORDER_MARK = "\ufeff"  # without it, Excel reads an accent as two wrong letters
 
 
@@ -87,6 +90,16 @@ def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int)
     return rows
 
 
+def take_fresh_roster(roster: Roster, outputs: Outputs) -> None:
+    """For the marks that have been changed in the gradebook since the work was graded."""
+    stored = results.load(outputs.results)
+    histories = [[history.with_line_of(roster, row) for row in each] for each in stored.histories]
+    if not any(row.student.is_same_as(each) for *_, row in histories for each in roster.students):
+        raise ValueError("Nobody on this roster has been graded under this --csv.")
+    assignments = roster.assignments or stored.assignments
+    results.save(outputs.results, replace(stored, histories=histories, assignments=assignments))
+
+
 def _settled(histories: list[history.History], typed: dict[str, doubts.Typed]) -> list[Row]:
     return [history.shown(each, partial(doubts.settled, typed=typed)) for each in histories]
 
@@ -143,6 +156,8 @@ def _write_all(outputs: Outputs) -> tuple[list[Row], list[str]]:
 
     again = f"then run: bubblelab grade --marks-only --csv {outputs.table}"
     news = [f"To import: {', '.join(map(str, imports.texts))}."] if imports.texts else []
+    if imports.texts and (stored.assignments or any(row.student.moodle_id for row in rows)):
+        news.append(KEEPING_CHANGES)
     lower = [
         f"{row.label} from {row.scores[-1]:g} to {row.score:g} in {lab_name(row.grade.lab or 0)}"
         for row in rows

@@ -12,6 +12,7 @@ from .students import Student
 from .submissions import File, Parts, with_helpers
 
 COPY = re.compile(r"-Copy\d+(?=\.ipynb$)")  # Jupyter's; "name (1)" may well be another student's download
+LEADING_ZEROS = re.compile(r"(?<![^\W_])0+")
 WORK = (".pdf", ".py", ".docx", ".html", ".gz", ".tgz", ".tar", ".rar", ".7z")  # handed in for a notebook
 
 
@@ -66,7 +67,7 @@ def assign(files: list[File], roster: Roster) -> list[Owner]:
                     owner.student = replace(owner.student, canvas_id=file.signature.student.canvas_id)
             else:
                 key, student = _stand_in(file, layout)
-                doubt = _doubt(match.students) if roster.students else ""
+                doubt = _doubt(file, match.students, directory) if roster.students else ""
                 owner = others.setdefault(key, Owner(student, doubt=doubt, candidates=match.students))
             owner.files.append(file)
     return _with_helpers([*listed.values(), *others.values()], layouts)
@@ -173,7 +174,9 @@ def _folder_of(file: File, layout: _Layout) -> str:
     return ""
 
 
-def _doubt(students: Students) -> str:
+def _doubt(file: File, students: Students, directory: Directory) -> str:
+    if not students and directory.mentions(LEADING_ZEROS.sub("", file.name), names=False):
+        return "Its ID has leading zeros that the roster lacks; a spreadsheet drops them. Export that again."
     if not students:
         return "It matches nobody on the roster. Rename it to its owner's ID, or add them, and grade again."
     named = " or ".join(f"{each.name} ({each.id})" for each in students)
