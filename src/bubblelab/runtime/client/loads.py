@@ -61,7 +61,6 @@ class Loads:
         self.read_at = ""  # the user's line that last did so
         self.unhook: Callable[[], object] | None = None  # while it outlasts the workers
         self.snapshots: Snapshots | None = None  # meanwhile they have the only copy of the training
-        self.has_pipeline = True
         self.note_use()
 
     def note_use(self) -> None:
@@ -84,14 +83,11 @@ class Loads:
             for hook in add_hooks(module):
                 hooks.enter_context(hook)
         self.unhook, self.snapshots = finalize(self, hooks.close), snapshots
-
-    def outlast_the_pipeline(self) -> None:
-        self.has_pipeline = False
         self.rescue()
 
     def rescue(self) -> None:
         """Whoever has read the model may think that they have saved the training."""
-        if self.read_at and not self.has_pipeline and self.snapshots and (folder := self.snapshots.keep()):
+        if self.read_at and self.snapshots and (folder := self.snapshots.keep()):
             where = f"The trained weights are in {folder}, until you delete it. {HOW_TO_LOAD}"
             print(f"{self.read_at} read your own model without the training. {where}", file=sys.stderr)
 

@@ -141,7 +141,6 @@ class Workers:
                 self.loads.release()
             else:
                 self.loads.outlast_the_workers(None if self.pool.has_other_callers else self.snapshots)
-                weakref.finalize(self, self.loads.outlast_the_pipeline)
             self.originals.release()
             self.recipes.release()
             self.pool.close()
