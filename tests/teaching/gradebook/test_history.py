@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT
-from made_up_class import CANVAS, PLAIN, feedback, grade, lab, settle, stand_in, table, zipped
+from made_up_class import CANVAS, PLAIN, WORKSHEET, feedback, grade, lab, settle, stand_in, table, zipped
 
 from bubblelab.cli import main
 from bubblelab.course.notebook import Notebook
@@ -395,6 +395,24 @@ def test_bringing_in_the_marks_spares_what_a_fresh_export_shows_to_have_changed(
     Path("fresh.csv").write_text("name,id\nStudent Z,s999\n")
     assert main(["grade", "--marks-only", "--roster", "fresh.csv"]) == 2
     assert "Nobody on this roster" in capsys.readouterr().err
+
+
+def test_a_mark_that_was_changed_in_moodles_gradebook_is_spared(capsys):
+    export = (
+        "Full name,ID number,Assignment: Lab 3 (Real),Assignment: Lab 30 (Real)\nA,s001,-,1\nB,s002,-,2\n"
+    )
+    grade({"s001.ipynb": lab(14), "s002.ipynb": lab(14)}, roster=export)
+    Path("fresh.csv").write_text(export.replace("-,1", "14.00,3").replace("-,2", "18.00,2"))
+    assert main(["grade", "--marks-only", "--roster", "fresh.csv"]) == 0
+    assert table("grades-moodle.csv", "ID number") == [("s001",)]
+    assert "B (s002) keeps 18.00" in capsys.readouterr().out
+
+
+def test_an_export_that_says_nothing_of_the_worksheets_marks_is_refused(capsys):
+    grade({"c@example.edu.ipynb": lab(14)}, roster=WORKSHEET)
+    Path("fresh.csv").write_text("Full name,Email address,Lab 3 (Real)\nStudent C,c@example.edu,18\n")
+    assert main(["grade", "--marks-only", "--roster", "fresh.csv"]) == 2
+    assert "the same assignment's worksheet" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("points", [1, 5])

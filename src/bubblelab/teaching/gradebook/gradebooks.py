@@ -96,8 +96,13 @@ def _for_a_worksheet(made: Imports, lab: LabId, rows: list[Row]) -> Lines:
 
 
 def _for_moodle(made: Imports, lab: LabId, rows: list[Row]) -> Lines:
+    rows = _known(made, f"Moodle's file for {title(lab)}", rows, _has_own_id)
+    headings = {heading for row in rows for heading in row.student.record | row.later_record}
+    columns = [each for each in headings if re.match(rf"(.+: )?{_named(lab)}.*\(Real\)$", each, re.I)]
+    if len(columns) == 1:  # the roster is an export of Moodle's gradebook
+        rows = _free_to_change(made, f"Moodle's {columns[0]}", rows, columns[0])
     lines = {}
-    for row in _known(made, f"Moodle's file for {title(lab)}", rows, _has_own_id):
+    for row in rows:
         about = [row.student.name, row.student.id, row.student.email, row.student.login]
         lines[row.student.id] = dict(zip(MOODLE_COLUMNS, about)) | {title(lab): f"{row.score:g}"}
     return lines
@@ -168,6 +173,10 @@ def _possible(rows: list[Row]) -> int:
 
 def _canvas_column(lab: LabId, assignments: dict[str, str]) -> str:
     """The gradebook's own column, if just one is this lab's. Of any other, Canvas asks what it is."""
-    pattern = r"project\b" if lab == PROJECT else rf"lab\W*0?{lab}(?![\w.])"
-    fitting = [column for column in assignments if re.match(pattern, column, re.IGNORECASE)]
+    fitting = [column for column in assignments if re.match(_named(lab), column, re.IGNORECASE)]
     return fitting[0] if len(fitting) == 1 else title(lab)
+
+
+def _named(lab: LabId) -> str:
+    """A pattern for how the name of this lab's assignment begins."""
+    return r"project\b" if lab == PROJECT else rf"lab\W*0?{lab}(?![\w.])"

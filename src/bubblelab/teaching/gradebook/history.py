@@ -177,11 +177,14 @@ def _marks(row: Row) -> float:
     )
 
 
-def with_line_of(roster: Roster, row: Row) -> Row:
+def line_of(roster: Roster, row: Row) -> dict[str, str]:
     # Moodle's worksheet for another assignment has other numbers, and says nothing of this one's grade.
     same = (each for each in roster.students if each.moodle_id == row.student.moodle_id)
-    record = next((each.record for each in same if each.is_same_as(row.student)), None)
-    return replace(row, later_record=record or row.later_record)
+    return next((each.record for each in same if each.is_same_as(row.student)), {})
+
+
+def with_line_of(roster: Roster, row: Row) -> Row:
+    return replace(row, later_record=line_of(roster, row) or row.later_record)
 
 
 def _is_regraded_by(old: Row, new: Row) -> bool:

@@ -94,8 +94,11 @@ def take_fresh_roster(roster: Roster, outputs: Outputs) -> None:
     """For the marks that have been changed in the gradebook since the work was graded."""
     stored = results.load(outputs.results)
     histories = [[history.with_line_of(roster, row) for row in each] for each in stored.histories]
-    if not any(row.student.is_same_as(each) for *_, row in histories for each in roster.students):
-        raise ValueError("Nobody on this roster has been graded under this --csv.")
+    if not any(history.line_of(roster, row) for *_, row in histories):
+        raise ValueError(
+            "Nobody on this roster has been graded under this --csv. For Moodle's downloads, give the same "
+            "assignment's worksheet."
+        )
     assignments = roster.assignments or stored.assignments
     results.save(outputs.results, replace(stored, histories=histories, assignments=assignments))
 
