@@ -13,6 +13,7 @@ from ..host.random_state import RandomState
 from ..processes.failures import Failed, Failure, failure_of, first_of
 from ..recording.recorder import StepRecorder
 from ..shipping.containers import checksum, flatten
+from ..shipping.parcels import checksum_of_copy
 from ..shipping.places import CODE, Contents, Place, TensorPlace
 from .divisor import Share
 from .mismatch import MismatchError
@@ -119,10 +120,10 @@ def _require_trained(shapes: list[list[int]]) -> None:
 def _require_up_to_date(runner: Runner, frozen: list[Place], used: set[int]) -> None:
     """Another rank may have trained a parameter before it was frozen. This rank's copy is then outdated."""
     channel = runner.part.channel
-    borrowed = [(checksum(p.get().data), runner.holders[p.key]) for p in frozen if id(p.get()) in used]
+    borrowed = [(checksum_of_copy(p.get()), runner.holders[p.key]) for p in frozen if id(p.get()) in used]
     if not (all_borrowed := list(chain(*channel.all_gather(borrowed)))):
         return
-    values = channel.all_gather({checksum(place.get().data) for place in frozen})
+    values = channel.all_gather({checksum_of_copy(place.get()) for place in frozen})
     if any(value not in values[rank] for value, holders in all_borrowed for rank in holders):
         raise MismatchError(
             "The loss or a layer uses another rank's frozen parameter, and has its values from before it was "

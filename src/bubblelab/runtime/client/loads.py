@@ -75,6 +75,14 @@ class Loads:
         if len(self.stale) < len(self.modules):
             self.stale |= self.modules
 
+    def is_ahead_of(self, module: nn.Module) -> bool:
+        is_outdated = module in self.stale or module in self.copies
+        return is_outdated and (module not in self.writes or self.writes[module] == _writes(module))
+
+    def original_of(self, module: nn.Module) -> nn.Module:
+        original = self.copies[module]() if module in self.copies else None
+        return module if original is None else original
+
     def outlast_the_workers(self, snapshots: Snapshots | None) -> None:
         """People save their model after the `with` block, and after the function that it is in."""
         hooks = ExitStack()
@@ -143,9 +151,7 @@ def _note_load(module: nn.Module) -> None:
 def _ahead_of(module: Any) -> list[tuple[Loads, nn.Module]]:
     """The pipelines whose training it lacks, each with the module that it is or was copied from."""
     with _lock:
-        ahead = [loads for loads in _all if module in loads.stale or module in loads.copies]
-        ahead = [loads for loads in ahead if loads.writes.get(module) in (None, _writes(module))]
-        return [(loads, loads.copies.get(module, ref(module))() or module) for loads in ahead]
+        return [(loads, loads.original_of(module)) for loads in _all if loads.is_ahead_of(module)]
 
 
 def _writes(module: nn.Module) -> int:

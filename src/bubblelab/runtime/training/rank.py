@@ -151,7 +151,7 @@ class Rank:
         self.copy.note_values()
         layers = set(self.weights.model)
         modules = [each for each in self.copy.found.objects.values() if isinstance(each, nn.Module)]
-        self.containers = [each for each in modules if not layers.isdisjoint(each.modules())]
+        self.containers = [each for each in set(modules) - layers if not layers.isdisjoint(each.modules())]
         self.shared = shared
         self.checkers.clear()
 
@@ -214,13 +214,15 @@ class Rank:
 
     def step_scheduler(self, metric: float | None) -> Outcome:
         optimizer = self._updater.optimizer
-        if any(self.channel.all_gather(optimizer.needs_metric)) == (metric is None):
+        needs_metric = any(self.channel.all_gather(optimizer.needs_metric))
+        if needs_metric and metric is None:
             problem = "ReduceLROnPlateau needs a metric; give step_scheduler one"
-            if metric is not None:
-                problem = (
-                    "Only ReduceLROnPlateau is given a value. For part of an epoch, count the scheduler's "
-                    "periods in steps, and call step_scheduler() after each"
-                )
+            return Outcome(Failure.of(ValueError(problem)))
+        if not needs_metric and metric is not None:
+            problem = (
+                "Only ReduceLROnPlateau is given a value. For part of an epoch, count the scheduler's "
+                "periods in steps, and call step_scheduler() after each"
+            )
             return Outcome(Failure.of(ValueError(problem)))
         optimizer.step_scheduler(metric)
         return Outcome()
@@ -341,7 +343,7 @@ def _eval_mode(model: nn.Module, containers: list[nn.Module]) -> Iterator[None]:
     A loss may ask the mode of the caller's whole model, which is among the layers' `containers`.
     """
     modes = {module: module.training for module in [*model.modules(), *containers]}
-    for container in set(containers).difference(model.children()):
+    for container in containers:
         container.training = False
     model.eval()
     try:
