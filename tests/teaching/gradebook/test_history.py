@@ -422,6 +422,7 @@ def test_a_mark_by_hand_is_asked_for_again_when_the_points_change(points):
     assert settle("s002", "whole lab", "27") == 0
     grade(files, *own_exercise("points=3", f"points={points}"), roster=PLAIN)
     assert table("grades.csv", "final", "regrade")[1] == ("", "yes")
+    assert table()[1]["notes"].startswith("The earlier mark no longer counts")
     assert table("grades-moodle.csv", "ID number") == [("s001",)]
     assert settle("s002", "whole lab", str(24 + points)) == 0
     assert table("grades.csv", "final", "final_possible")[1] == (str(24 + points),) * 2

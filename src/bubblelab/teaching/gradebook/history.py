@@ -136,9 +136,7 @@ def shown(history: History, settle: Settle) -> Row:
     if _marks(last) >= _marks(first):
         return last
     if last.grade.possible != first.grade.possible:  # one import cannot hold both scales
-        remark = (
-            f"An earlier run gave {first.grade.total:g} of {first.grade.possible}; the points differ now."
-        )
+        remark = f"The earlier mark no longer counts; the exercises were then out of {first.grade.possible}."
         return replace(last, remark=remark)
     work = last.grade.submission or "the last batch"
     remark = f"This earlier mark stays, since {work} has none yet. {last.grade.doubt}".strip()
