@@ -193,8 +193,9 @@ def test_a_script_with_no_with_block_keeps_its_weights_if_it_fails(launcher, end
 
 
 @pytest.mark.slow
-def test_under_torchrun_the_weights_of_a_closed_pipeline_are_had_by_all_together(tmp_path):
-    on_all = "before = pipeline.state_dict()\npipeline.close()\n"
+def test_on_two_disks_the_weights_of_a_closed_pipeline_are_had_by_all_together(tmp_path):
+    on_all = "import pathlib\npathlib.Path.hardlink_to = lambda *_: open('missing')\n"
+    on_all += "before = pipeline.state_dict()\npipeline.close()\n"
     on_all += "torch.testing.assert_close(pipeline.state_dict(), before)\nprint('had by all')\nif "
     (tmp_path / "script.py").write_text(WITH_NO_BLOCK.replace("if ", on_all))
     command = [sys.executable, *TORCHRUN, "script.py", "pipeline.state_dict()"]
@@ -298,6 +299,13 @@ def test_a_change_that_the_last_snapshot_cannot_take_is_said_once():
         pipeline.state_dict()
     assert len(said) == 1
     assert_close(pipeline.state_dict(), weights, tolerance=0)
+
+
+def test_a_warning_at_the_end_of_the_block_points_at_the_users_line():
+    with pytest.warns(UserWarning, match="lacks your latest changes") as said, trapped(None) as pipeline:
+        trained(pipeline, 1)
+        pipeline.layers[1].half()
+    assert [each.filename for each in said] == [__file__]
 
 
 def test_an_interrupt_lets_the_last_snapshot_finish(monkeypatch, request):

@@ -5,9 +5,11 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -112,6 +114,25 @@ def saving_on_one_process_stops_and_keeps_both_parts(rank, model, x):
     torch.testing.assert_close(pipeline.state_dict(), trained)
 
 
+def after_the_block_one_process_may_take_the_whole_state(rank, model, x):
+    with pipeline_of(model) as pipeline:
+        pipeline.step(x, x)
+        trained = pipeline.state_dict(), pipeline.optimizer_state()
+    if rank == 0:
+        torch.testing.assert_close((pipeline.state_dict(), pipeline.optimizer_state()), trained)
+
+
+def on_two_disks_all_take_the_state_together(rank, model, x):
+    with on_another_disk(rank == 1), pipeline_of(model) as pipeline:
+        pipeline.step(x, x)
+        trained = pipeline.state_dict()
+    torch.testing.assert_close(pipeline.state_dict(), trained)
+
+
+def on_another_disk(it_is):
+    return patch.object(Path, "hardlink_to", side_effect=FileNotFoundError) if it_is else nullcontext()
+
+
 def freezing_on_one_process_before_the_first_step_stops(rank, model, x):
     model[1].requires_grad_(rank != 0)
     with (
@@ -169,6 +190,8 @@ def test_processes_that_differ_are_stopped_and_lose_nothing(tmp_path):
         a_rate_or_an_optimizers_constant_that_differs_stops,
         looking_for_gradients_on_one_process_stops_all,
         saving_on_one_process_stops_and_keeps_both_parts,
+        after_the_block_one_process_may_take_the_whole_state,
+        on_two_disks_all_take_the_state_together,
         freezing_on_one_process_before_the_first_step_stops,
         an_error_between_steps_on_one_process_loses_nothing,
         what_one_process_cannot_send_is_refused_on_all,
@@ -200,6 +223,36 @@ def test_a_process_that_waits_alone_says_so_and_saves_its_part_when_told_to_stop
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
     assert "Process 0 has come to state_dict, and is still waiting for the others" in done.stderr
     assert sorted(file.name for file in tmp_path.glob("*/weights-*")) == ["weights-0.pt", "weights-1.pt"]
+
+
+SAVES_ITS_OWN_MODEL = """
+import pathlib, sys, torch, bubblelab as bl
+
+x, model = torch.ones(8, 5), torch.nn.Sequential(torch.nn.Linear(5, 5), torch.nn.Linear(5, 5))
+pipeline = bl.Pipeline(model, torch.nn.MSELoss(), bl.schedule("1f1b", 2, 2), torch.optim.SGD)
+pipeline.step(x, x)
+is_lead = torch.distributed.get_rank() == 0
+if sys.argv[1] == "closed":
+    pipeline.close()
+    torch.distributed.destroy_process_group()
+elif sys.argv[1] == "on two disks":
+    pathlib.Path.hardlink_to = lambda *_: open("missing")
+if is_lead:
+    torch.save(model.state_dict(), "untrained.pt")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("pipeline", "folders"), [("open", 1), ("closed", 1), ("on two disks", 2)])
+def test_every_part_is_kept_when_the_first_process_saves_its_untrained_model(pipeline, folders, tmp_path):
+    (tmp_path / "script.py").write_text(SAVES_ITS_OWN_MODEL)
+    command = [sys.executable, *TORCHRUN, "script.py", pipeline]
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    assert sorted(file.name for file in tmp_path.glob("*/weights-*")) == ["weights-0.pt", "weights-1.pt"]
+    assert [done.stderr.count(str(each)) for each in tmp_path.glob("bubblelab-weights-*")] == [1] * folders
+    assert ("this process's part" in done.stderr) == (folders == 2)
 
 
 RETRYING = """

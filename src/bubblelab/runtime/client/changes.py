@@ -23,7 +23,7 @@ from ..shipping.places import GONE, Contents, Definitions, Found, Holders, Key, 
 from ..shipping.search import find_places
 from ..shipping.users_code import users_classes
 from .data_writes import counter_of
-from .loads import add_hooks, load_counts, version_of
+from .outdated import add_hooks, load_counts, version_of
 from .resets import Resets
 
 SAMPLED = 2**12  # numbers of each tensor, at least. Reading them all would take longer than a step on GPUs.

@@ -1,16 +1,17 @@
 """Before each call, bring the ranks' copies up to what the caller has made of the originals."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..check.mismatch import MismatchError
 from ..shipping.parcels import Change, checksum_of_copy
 from ..shipping.places import Key, TensorPlace
 from ..training.rank import Rank
 from .agreement import on_all_or_none, require_same_call, same_changes
-from .loads import SHARED, STALE, Modules
+from .outdated import STALE
+from .sharing import SHARED
 from .workers import Workers
 
 
@@ -51,11 +52,12 @@ def _send_layers(workers: Workers) -> None:
             "model.load_state_dict(pipeline.state_dict()). To use your model beside the pipeline, give "
             "the pipeline a copy.deepcopy of it."
         )
-    loads = workers.loads
-    for modules, doubt in ((loads.read_stale, f"See {loads.read_at}. {STALE}"), (loads.shared, SHARED)):
+    outdated = workers.outdated
+    doubts = (outdated.read_stale, f"See {outdated.read_at}. {STALE}"), (workers.sharing.shared, SHARED)
+    for modules, doubt in doubts:
         if workers.updates and (lost := _differing(workers, _new_values(modules, changes))):
             raise MismatchError(f"A load would overwrite the trained {lost[0]}. {doubt}")
-    loads.read_stale -= {place.owner for place, _ in _written(changes)}
+    outdated.read_stale -= {place.owner for place, _ in _written(changes)}
     ranks = [rank for rank, own in enumerate(changes) if own or originals.has_imported(rank)]
     parcels = on_all_or_none(pool, lambda: {rank: originals.parcel(rank, changes[rank]) for rank in ranks})
     workers.compare_constants(originals)
@@ -68,7 +70,7 @@ def _differing(workers: Workers, checksums: Mapping[Key, int | None]) -> list[st
     return [name for rank in workers.call(Rank.differing, checksums=checksums) for name in rank]
 
 
-def _new_values(modules: Modules, changes: list[list[Change]]) -> dict[Key, int]:
+def _new_values(modules: Container[nn.Module], changes: list[list[Change]]) -> dict[Key, int]:
     """The checksums of what has been written to these modules."""
     return {p.key: checksum_of_copy(values) for p, values in _written(changes) if p.owner in modules}
 

@@ -1,10 +1,11 @@
 """A model cut across processes that stay alive from step to step. This is the caller's side."""
 
+import atexit
 import math
 import os
 import sys
 import threading
-import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -31,7 +32,7 @@ from ..shipping.pickling import StaysHere
 from ..training.optimizer_state import OptimizerState
 from ..training.placement import checked_layers, cut, find_ties
 from ..training.rank import Layout, Outcome, Rank
-from .ending import end_well
+from .ending import THE_END, end_well, end_with_the_script
 from .fit import Batch, fit
 from .following import send_changes
 from .given import NO_TARGETS, inputs_and_targets, without_labels
@@ -40,7 +41,8 @@ from .interrupts import interrupts
 from .outside_layers import OutsideLayers
 from .predict import Predictor
 from .state import gather_grads, gather_optimizer, gather_weights
-from .workers import THE_END, Workers
+from .users_line import warn_user
+from .workers import Workers
 
 
 @dataclass(frozen=True)
@@ -314,14 +316,15 @@ class Pipeline(Options, StaysHere):
         if update is None:
             return None
         if update.is_made:
+            if self._workers.updates == 0:
+                atexit.register(end_with_the_script, weakref.ref(self._workers))
             self._workers.note_update(update.time)
         else:
             self._skipped += 1
-            warnings.warn(
+            warn_user(
                 f"Update {self._workers.updates + self._skipped} was skipped, because the gradient's norm is "
                 f"{update.grad_norm}. The weights are as they were; look for NaN or infinity in the batch, "
-                "or lower the learning rate.",
-                stacklevel=4,
+                "or lower the learning rate."
             )
         return None if self.clip is None else update.grad_norm
 
@@ -330,7 +333,7 @@ class Pipeline(Options, StaysHere):
         """One call to the workers, which begins with whatever the caller has changed since the last."""
         name += "".join(f" with {key}={value}" for key, value in arguments.items() if value is not None)
         with self._lock, self._uninterrupted():
-            self._workers.loads.note_use()
+            self._workers.sharing.note_use()
             try:
                 self._send_changes(name)
             except ValueError as refusal:
@@ -349,14 +352,14 @@ class Pipeline(Options, StaysHere):
     def _reading(self, name: str) -> Iterator[None]:
         """What has been trained can always be had, even beside a change that the workers cannot follow."""
         with self._lock, self._uninterrupted():
-            self._workers.loads.note_use()
+            self._workers.sharing.note_use()
             if not self._workers.is_closed:
                 self._workers.started()
                 said = self._refusal
                 with suppress(ValueError), self._call(name):
                     pass
                 if self._refusal not in ("", said):
-                    warnings.warn(f"The pipeline lacks your latest changes. {self._refusal}", stacklevel=4)
+                    warn_user(f"The pipeline lacks your latest changes. {self._refusal}")
             yield
 
     def _uninterrupted(self) -> AbstractContextManager[None]:

@@ -3,8 +3,8 @@
 import shutil
 import tempfile
 import time
-import warnings
 import weakref
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,6 +15,7 @@ from ..processes.failures import Failure
 from ..processes.pool import Pool
 from ..processes.torchrun import TorchrunPool
 from ..training.rank import Rank
+from .users_line import warn_user
 
 AnyPool = Pool[Rank] | TorchrunPool[Rank]
 
@@ -32,6 +33,7 @@ class Snapshots:
     def __init__(self) -> None:
         self.folder: Path | None = None
         self.updates = 0  # that it holds
+        self.is_whole = False  # under torchrun, a process writes only its own rank's files
         self.seconds = LEAST_SECONDS  # that it took
         self.taken_at: float | None = None
         self.last_update_at: float | None = None
@@ -57,10 +59,19 @@ class Snapshots:
     def take(self, pool: AnyPool, updates: int, otherwise: str = "") -> bool:
         if problem := self._take(pool, updates):
             where = f"in {tempfile.gettempdir()}, which may be full"
-            warnings.warn(
-                f"No snapshot of the weights could be saved {where}: {problem}.{otherwise}", stacklevel=2
-            )
+            warn_user(f"No snapshot of the weights could be saved {where}: {problem}.{otherwise}")
         return not problem
+
+    def link_all_parts(self, pool: AnyPool) -> bool:
+        """Where torchrun's processes share a disk, give each one's folder the others' files too."""
+        assert self.folder
+        files = [file for own in pool.gather(list(self.folder.iterdir())) for file in own]
+        with suppress(OSError):
+            for file in files:
+                if file.parent != self.folder:
+                    (self.folder / file.name).hardlink_to(file)
+        self.is_whole = all(pool.gather(all((self.folder / file.name).exists() for file in files)))
+        return self.is_whole
 
     def load(self, name: str, rank: int) -> Any:
         assert self.folder
@@ -75,9 +86,9 @@ class Snapshots:
     def rescue(self, pool: AnyPool, updates: int, error: BaseException) -> None:
         """Save the last update if the workers still can."""
         problem = self._take(pool, updates) if getattr(error, "kind", "") != "killed" else "a worker has gone"
-        self.keep_for(error, pool, updates, problem)
+        self.keep_for(error, updates, problem)
 
-    def keep_for(self, error: BaseException, pool: AnyPool, updates: int, problem: str) -> None:
+    def keep_for(self, error: BaseException, updates: int, problem: str) -> None:
         """Leave the folder on disk, and add to the error how to get it."""
         if self.folder is None:
             error.add_note(
@@ -89,16 +100,17 @@ class Snapshots:
         which = "trained so far"
         if self.updates < updates:
             which = f"of update {self.updates} of {updates} ({problem}, so this is the last snapshot)"
-        where = f"They are also in {self.folder}, until you delete it."
-        if pool.has_other_callers:
-            where = f"This process's part is also in {self.folder}; each other one names a folder of its own."
         error.add_note(
             f"The weights {which} are kept: the pipeline's state_dict() and optimizer_state() still work. "
-            f"{where} {HOW_TO_LOAD}"
+            f"They are also {self.whereabouts()}"
         )
 
-    def keep(self) -> Path | None:
-        """Leave the folder on disk, and return it, unless that has been done before."""
+    def whereabouts(self) -> str:
+        others = "That is this process's part; each other one that keeps its part names a folder of its own. "
+        return f"in {self.folder}, until you delete it. {'' if self.is_whole else others}{HOW_TO_LOAD}"
+
+    def keep(self) -> bool:
+        """Leave the folder on disk. False if that has been done before."""
         if self._open_files:
             self.folder = Path(tempfile.mkdtemp(prefix=PREFIX))
             for path, file in self._open_files.items():
@@ -106,8 +118,8 @@ class Snapshots:
                 with (self.folder / path.name).open("wb") as copy:
                     shutil.copyfileobj(file, copy)
             self._open_files = {}
-            return self.folder
-        return self.folder if self._delete and self._delete.detach() else None
+            return True
+        return bool(self._delete and self._delete.detach())
 
     def unlink(self) -> None:
         """Keep it as open files alone, which the system frees even if this process is killed."""
@@ -136,4 +148,5 @@ class Snapshots:
         if self._delete:
             self._delete()
         self.folder, self.updates, self._delete = folder, saved.pop(), delete
+        self.is_whole = not pool.has_other_callers
         return ""

@@ -3,7 +3,6 @@
 When the workers have ended, the parts come from the last snapshot.
 """
 
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ from ..training.optimizer_state import OptimizerState
 from ..training.placement import build_layer
 from ..training.rank import Rank
 from .agreement import wait_for_all_to_end
+from .users_line import warn_user
 from .workers import Workers
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ def gather_grads(workers: Workers) -> dict[str, Tensor | None]:
 
 def gather_weights(workers: Workers) -> OrderedDict[str, Any]:
     if workers.is_closed:
-        parts = _from_snapshot(workers, "weights", lambda rank, part: part) or [_first_weights(workers)]
+        parts = _saved_parts(workers, "weights") or [_first_weights(workers)]
     else:
         parts = workers.call(Rank.state_dict)
     return OrderedDict(_in_layer_order(workers, parts))
@@ -44,7 +44,7 @@ def gather_weights(workers: Workers) -> OrderedDict[str, Any]:
 def gather_optimizer(workers: Workers, first: OptimizerState) -> OptimizerState:
     """`first` is the state before any update."""
     if workers.is_closed:
-        parts = _from_snapshot(workers, "optimizer", lambda rank, part: OptimizerState.from_dict(part))
+        parts = [OptimizerState.from_dict(part) for part in _saved_parts(workers, "optimizer")]
     else:
         parts = [part for part in workers.call(Rank.optimizer_state) if part]
     return OptimizerState.join(parts or [first], workers.layout.names)
@@ -61,6 +61,14 @@ def from_each_rank(workers: Workers, uses: Mapping[int, Callable[[dict[str, Any]
     return [answers[rank] for rank in uses]
 
 
+def _saved_parts(workers: Workers, name: str) -> list[Any]:
+    """Under torchrun, a process that has them all needs no other."""
+    snapshots = workers.snapshots
+    if snapshots.is_whole and snapshots.updates == workers.updates:
+        return [snapshots.load(name, rank) for rank in range(workers.schedule.stages)]
+    return _from_snapshot(workers, name, lambda rank, part: part)
+
+
 def _from_snapshot(workers: Workers, name: str, use: Callable[[int, Any], T]) -> list[T]:
     """What `use` makes of each rank and its part; nothing if there is no snapshot."""
     pool, snapshots = workers.pool, workers.snapshots
@@ -72,10 +80,9 @@ def _from_snapshot(workers: Workers, name: str, use: Callable[[int, Any], T]) ->
     if len(set(pool.gather(snapshots.updates))) > 1:
         raise RuntimeError("The ranks' last snapshots are of different updates, so they make no one model.")
     if snapshots.updates < workers.updates:
-        warnings.warn(
+        warn_user(
             f"This is the state after update {snapshots.updates}. The run had made {workers.updates}, and "
-            "the later ones were lost with its workers.",
-            stacklevel=4,
+            "the later ones were lost with its workers."
         )
     if snapshots.folder is None:
         return []

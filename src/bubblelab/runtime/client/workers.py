@@ -1,15 +1,12 @@
 """A pipeline's processes as their caller sees them: start them, give them jobs, and end them."""
 
-import atexit
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from ..batches.microbatches import Microbatch, checksum_of
@@ -23,15 +20,15 @@ from ..shipping.parcels import Change, Parcel
 from ..shipping.search import classes_in
 from ..training.placement import modules_of, ranks_of_layers
 from ..training.rank import Layout, Outcome, Rank
-from .agreement import on_all_or_none, require_no_stray_writes, require_same_call, require_same_constants
+from .agreement import on_all_or_none, require_no_stray_writes, require_same_constants
 from .changes import Originals
-from .loads import STALE, Loads
+from .outdated import Outdated
 from .outside_layers import require_own_memory, require_ties_stated
 from .recipes import Recipes, changes_since, values_read_by
+from .sharing import Sharing
 from .snapshots import AnyPool, Snapshots
 
 T = TypeVar("T")
-THE_END = "the end of the pipeline"
 STATE_BYTES = 12  # for each trained number: itself and Adam's two moments, in float32
 
 
@@ -47,7 +44,9 @@ class Workers:
         self.last_rank = self.schedule.placement[self.schedule.virtual_stages - 1]
         self.pool: AnyPool | None = None
         self.snapshots = Snapshots()
-        self.loads = Loads(layers if options.optimizer else [])
+        trained = modules_of(layers if options.optimizer else [])
+        self.outdated = Outdated(trained)
+        self.sharing = Sharing(trained)
         self.first_values = values_read_by(options)
         self.first_trainable = {id(each) for each in modules_of(layers).parameters() if each.requires_grad}
         self.batch_classes: list[type] = []  # the user's, whose methods a layer or the loss may call
@@ -108,13 +107,14 @@ class Workers:
     def note_update(self, now: float) -> None:
         assert self.pool
         self.updates += 1
-        self.loads.note_update()
+        self.outdated.note_update()
+        self.sharing.shared.clear()
         self.snapshots.after_update(self.pool, self.updates, now)
 
     def note_given(self) -> None:
         self.given = self.updates
         if self.is_closed:
-            self.loads.release()
+            self.outdated.release()
 
     def require_success(self, outcomes: Sequence[Outcome], advice: str = "") -> None:
         failure = first_of(outcome.failure for outcome in outcomes)
@@ -138,9 +138,9 @@ class Workers:
                 self.snapshots.rescue(self.pool, self.updates, error)
         finally:
             if self.given or error is not None:
-                self.loads.release()
+                self.outdated.release()
             else:
-                self.loads.outlast_the_workers(None if self.pool.has_other_callers else self.snapshots)
+                self.outdated.outlast_the_workers(self.snapshots)
             self.originals.release()
             self.recipes.release()
             self.pool.close()
@@ -211,7 +211,6 @@ class Workers:
             self.send_recipes(forth)
         shapes = self.trained_shapes().values()
         self.snapshots.expect(STATE_BYTES * sum(shape.numel() for shape in shapes))
-        atexit.register(_end_with_the_script, weakref.ref(self))
 
     def _part(self, rank: int) -> tuple[dict[int, Layer], dict[str, Any]]:
         rank_of = ranks_of_layers(self.layout.parts, self.schedule)
@@ -226,31 +225,3 @@ class Workers:
         jobs = [job(process % self.schedule.stages) for process in pool.local_ranks]
         timeout = self.options.timeout and calls * self.options.timeout
         return pool.run(jobs, timeout, what, on_error=self.close)
-
-
-def _end_with_the_script(reference: weakref.ref[Workers]) -> None:
-    """An error that ends the script leaves the last update on disk. At a prompt, an error ends nothing.
-
-    So does a script that has only read its own model, and may think that it has saved the training.
-    """
-    workers = reference()
-    if workers is None or workers.pool is None or not workers.updates or hasattr(sys, "ps1"):
-        return
-    error = getattr(sys, "last_value", None)  # Python has printed it already
-    needs_others = dist.is_initialized() and not workers.is_closed
-    if error is None and workers.loads.read_stale and not workers.given and not needs_others:
-        error = RuntimeError(STALE)
-    if error is not None:
-        printed = len(getattr(error, "__notes__", []))
-        if workers.is_closed:
-            workers.snapshots.keep_for(error, workers.pool, workers.updates, "no later one could be saved")
-        else:
-            workers.close(error)
-        for note in getattr(error, "__notes__", [])[printed:]:
-            print(note, file=sys.stderr)
-    elif needs_others:
-        try:
-            require_same_call(workers.pool, THE_END, None)
-        except BaseException as other:  # another process has failed, or gone on
-            workers.close(other)
-            raise

@@ -69,9 +69,8 @@ class Failure(NamedTuple):
         return cls(type(error).__name__, str(error)[:5000], lines, process, errno, type(first).__name__)
 
 
-def failure_of(*errors: BaseException | None) -> Failure | None:
-    """Of the first that is an error."""
-    return next((Failure.of(error) for error in errors if error), None)
+def failure_of(error: BaseException | None) -> Failure | None:
+    return None if error is None else Failure.of(error)
 
 
 def first_of(failures: Iterable[Failure | None]) -> Failure | None:

@@ -1,20 +1,14 @@
-"""Notice when a load into the caller's model may not be meant to overwrite what a pipeline has trained.
+"""Notice that the caller saves its own model, or a copy of it, when the training is in the workers.
 
-Another pipeline may train that model too, as in a sweep. Or the values may be the model's own, read when the
-workers had long moved on, as in `best = deepcopy(model)`.
-
->>> model = nn.Linear(2, 2)
->>> first, second = Loads([model]), Loads([model])
->>> model in first.shared, model in second.shared
-(True, False)
+People write `torch.save(model.state_dict(), file)` or `best = deepcopy(model)` from habit. They are told, the
+last snapshot is kept for them, and loading such a backup over the training stops.
 """
 
 import inspect
 import sys
 import threading
 import traceback
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, finalize, ref
@@ -22,56 +16,38 @@ from weakref import WeakKeyDictionary, WeakSet, finalize, ref
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..training.placement import modules_of
-from .snapshots import HOW_TO_LOAD, Snapshots
-
-Modules = WeakSet[nn.Module]
+from .snapshots import Snapshots
+from .users_line import users_line, warn_user
 
 OWN_READERS = ("bubblelab.runtime.", "bubblelab.models.")
 READS_ONLY_NAMES = "set_peft_model_state_dict"
-PASSED_THROUGH = ("torch", "copy", "transformers", "peft", "bubblelab")  # on the way from the user's line
 STALE = (
     "Your own model, or a copy of it, was read without the training, which is in the workers. Remedy: take "
     "pipeline.state_dict() in its place, or load that into the model before you read or copy it."
 )
-SHARED = (
-    "Another pipeline trains this model too. Remedy: give each a copy.deepcopy of the model. To go on "
-    "from this one's own weights, first call model.load_state_dict(pipeline.state_dict())."
-)
 
 load_counts: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
-_all: WeakSet["Loads"] = WeakSet()  # one for each pipeline
-_kept_alive: WeakKeyDictionary[nn.Module, "Loads"] = WeakKeyDictionary()  # by an outdated model or copy
+_all: WeakSet["Outdated"] = WeakSet()  # one for each pipeline
+_kept_alive: WeakKeyDictionary[nn.Module, "Outdated"] = WeakKeyDictionary()  # by an outdated model or copy
 _lock = threading.RLock()
 
 
-class Loads:
-    """`layers` are those that the pipeline trains: none if it has no optimizer.
+class Outdated:
+    """It may outlast its pipeline, and so it keeps no model alive."""
 
-    It may outlast its pipeline, and so it keeps no model alive.
-    """
-
-    def __init__(self, layers: Sequence[Any]) -> None:
-        self.modules = WeakSet(modules_of(layers).modules())
-        self.shared: Modules = WeakSet()  # that another pipeline has used since this one's last update
-        self.stale: Modules = WeakSet()  # that have not been loaded since then
+    def __init__(self, trained: nn.Module) -> None:
+        self.modules = WeakSet(trained.modules())
+        self.stale: WeakSet[nn.Module] = WeakSet()  # that have not been loaded since the last update
         self.copies: WeakKeyDictionary[nn.Module, ref] = WeakKeyDictionary()  # made meanwhile, and of which
         self.writes: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()  # with more, it went its own way
-        self.read_stale: Modules = WeakSet()  # that were read meanwhile, or whose unloaded copy was
+        self.read_stale: WeakSet[nn.Module] = WeakSet()  # that were read meanwhile, or whose copy was
         self.read_at = ""  # the user's line that last did so
         self.unhook: Callable[[], object] | None = None  # while it outlasts the workers
         self.snapshots: Snapshots | None = None  # meanwhile they have the only copy of the training
-        self.note_use()
-
-    def note_use(self) -> None:
         with _lock:
             _all.add(self)
-            for other in _all:
-                if other is not self and not other.unhook:
-                    other.shared |= self.modules & other.modules
 
     def note_update(self) -> None:
-        self.shared.clear()
         if len(self.stale) < len(self.modules):
             self.stale |= self.modules
 
@@ -83,7 +59,7 @@ class Loads:
         original = self.copies[module]() if module in self.copies else None
         return module if original is None else original
 
-    def outlast_the_workers(self, snapshots: Snapshots | None) -> None:
+    def outlast_the_workers(self, snapshots: Snapshots) -> None:
         """People save their model after the `with` block, and after the function that it is in."""
         hooks = ExitStack()
         for module in self.stale:
@@ -95,9 +71,9 @@ class Loads:
 
     def rescue(self) -> None:
         """Whoever has read the model may think that they have saved the training."""
-        if self.read_at and self.snapshots and (folder := self.snapshots.keep()):
-            where = f"The trained weights are in {folder}, until you delete it. {HOW_TO_LOAD}"
-            print(f"{self.read_at} read your own model without the training. {where}", file=sys.stderr)
+        if self.read_at and self.snapshots and self.snapshots.keep():
+            kept = f"The trained weights are {self.snapshots.whereabouts()}"
+            print(f"{self.read_at} read your own model without the training. {kept}", file=sys.stderr)
 
     def release(self) -> None:
         self.stale.clear()
@@ -119,8 +95,10 @@ class _Hook:
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Hook":
         """No read yet: the trained weights may be loaded into the copy."""
         copy = memo.get(id(self.module()), self.module())
-        for loads, original in _ahead_of(self.module()):
-            _kept_alive[copy], loads.copies[copy], loads.writes[copy] = loads, ref(original), 0
+        for outdated, original in _ahead_of(self.module()):
+            _kept_alive[copy] = outdated
+            outdated.copies[copy] = ref(original)
+            outdated.writes[copy] = 0
         return _Hook(copy, self.note)
 
     def __reduce__(self) -> tuple:
@@ -131,9 +109,9 @@ class _Hook:
 
 def add_hooks(module: nn.Module) -> list[RemovableHandle]:
     with _lock:
-        for loads in _all:
-            if loads.unhook and module in loads.stale:  # the next run of a sweep has begun
-                loads.release()
+        for each in _all:
+            if each.unhook and module in each.stale:  # the next run of a sweep has begun
+                each.release()
     return [
         module.register_load_state_dict_post_hook(_Hook(module, _note_load)),
         module.register_state_dict_pre_hook(_Hook(module, _note_read)),
@@ -143,15 +121,15 @@ def add_hooks(module: nn.Module) -> list[RemovableHandle]:
 def _note_load(module: nn.Module) -> None:
     load_counts[module] = load_counts.get(module, 0) + 1
     with _lock:
-        for loads in _all:
-            loads.stale.discard(module)
-            loads.copies.pop(module, None)
+        for each in _all:
+            each.stale.discard(module)
+            each.copies.pop(module, None)
 
 
-def _ahead_of(module: Any) -> list[tuple[Loads, nn.Module]]:
+def _ahead_of(module: Any) -> list[tuple[Outdated, nn.Module]]:
     """The pipelines whose training it lacks, each with the module that it is or was copied from."""
     with _lock:
-        return [(loads, loads.original_of(module)) for loads in _all if loads.is_ahead_of(module)]
+        return [(each, each.original_of(module)) for each in _all if each.is_ahead_of(module)]
 
 
 def _writes(module: nn.Module) -> int:
@@ -171,13 +149,12 @@ def _note_read(module: Any) -> None:
         return
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     homes = [str(frame.f_globals.get("__name__")) for frame in frames]
-    depth = next((n for n, home in enumerate(homes) if home.partition(".")[0] not in PASSED_THROUGH), 0)
     if any(home.startswith(OWN_READERS) for home in homes if home != __name__):
         return
     if any(frame.f_code.co_name == READS_ONLY_NAMES for frame in frames):
         return
-    for loads, original in ahead:
-        loads.read_stale.add(original)
-        loads.read_at = f"{frames[depth].f_code.co_filename}, line {frames[depth].f_lineno}"
-        loads.rescue()
-    warnings.warn(STALE, stacklevel=depth + 1)
+    for outdated, original in ahead:
+        outdated.read_stale.add(original)
+        outdated.read_at, _ = users_line()
+        outdated.rescue()
+    warn_user(STALE)
