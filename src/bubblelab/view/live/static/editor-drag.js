@@ -2,8 +2,9 @@
 
 import { rectOf } from "./timeline-geometry.js";
 
-/** @typedef {import("./timeline-model.js").Box} Box */
-/** @typedef {import("./timeline-model.js").Item} Item */
+/** @import { Box, Item } from "./timeline-model.js" */
+/** @import { Scene } from "./timeline-paint.js" */
+/** @import { Picture } from "./timeline-picture.js" */
 
 /**
  * A box in the air, `offset` pixels from home. Dropped now, it would take the index `place`, which is at `x`.
@@ -19,7 +20,7 @@ import { rectOf } from "./timeline-geometry.js";
 const TAP = 4; // pixels that a press may wander and still be a tap
 const EDGE = 20; // a box that is carried this near the edge scrolls the picture
 
-/** @param {import("./timeline-picture.js").Picture} picture @param {HTMLElement} scroller @param {Listener} listener */
+/** @param {Picture} picture @param {HTMLElement} scroller @param {Listener} listener */
 export function watchDragging(picture, scroller, listener) {
   const { element } = picture;
   /** @type {{item: Item | null, x: number} | null} */
@@ -66,7 +67,7 @@ export function watchDragging(picture, scroller, listener) {
   element.addEventListener("pointerleave", () => listener.hover(null));
 }
 
-/** A box lands after every other whose middle the pointer has passed. @param {import("./timeline-paint.js").Scene} scene @param {Box} box @param {number} pointer */
+/** A box lands after every other whose middle the pointer has passed. @param {Scene} scene @param {Box} box @param {number} pointer */
 function landing({ model, layout }, box, pointer) {
   const row = model.panels[0].boxes.filter((other) => other.rank === box.rank);
   const others = row.filter((other) => other.position !== box.position).map((other) => rectOf(layout, other));

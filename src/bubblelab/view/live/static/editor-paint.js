@@ -4,11 +4,10 @@ import { arrow, paintAnswer, paintCause } from "./timeline-answers.js";
 import { rectOf, ticks, xOf } from "./timeline-geometry.js";
 import { outline } from "./timeline-paint.js";
 
-/** @typedef {import("./editor.js").EditorBlock} EditorBlock */
-/** @typedef {import("./editor-drag.js").Drag} Drag */
-/** @typedef {import("./timeline-model.js").Box} Box */
-/** @typedef {import("./timeline-model.js").Item} Item */
-/** @typedef {import("./timeline-paint.js").Scene} Scene */
+/** @import { Drag } from "./editor-drag.js" */
+/** @import { EditorBlock } from "./editor.js" */
+/** @import { Box, Item } from "./timeline-model.js" */
+/** @import { Scene } from "./timeline-paint.js" */
 
 const LIFT = 8; // pixels that a dragged box rises out of its row
 const LABEL_GAP = 6; // pixels kept clear between two labels on the axis

@@ -10,15 +10,14 @@ import { index, sameBox } from "./timeline-model.js";
 import { Picture } from "./timeline-picture.js";
 import { answer } from "./timeline-words.js";
 
-/** @typedef {import("./timeline-model.js").Box} Box */
-/** @typedef {import("./timeline-model.js").Item} Item */
-/** @typedef {import("./timeline-model.js").Model} Model */
-/** @typedef {import("./outbox.js").Outbox} Outbox */
+/** @import { Drag } from "./editor-drag.js" */
+/** @import { Outbox } from "./outbox.js" */
+/** @import { Box, Item, Model, TimelineBlock } from "./timeline-model.js" */
 
 /**
  * What editor/app.py sends.
  * @typedef {object} EditorBlock
- * @property {import("./timeline-model.js").TimelineBlock} timeline
+ * @property {TimelineBlock} timeline
  * @property {number | null} stop the boxes from this time on never run
  * @property {[first: number, then: number][]} links boxes that hold each other up
  * @property {number} key tells this puzzle or starting schedule from others
@@ -45,7 +44,7 @@ class Editor {
   hovered = null;
   /** @type {Item | null} */
   selected = null;
-  /** @type {import("./editor-drag.js").Drag | null} */
+  /** @type {Drag | null} */
   drag = null;
 
   /** @param {Outbox} outbox */

@@ -4,10 +4,8 @@ import { xOf, yOf } from "./timeline-geometry.js";
 import { heldAt } from "./timeline-model.js";
 import { outline, paintBoxes, withinAxis } from "./timeline-paint.js";
 
-/** @typedef {import("./timeline-model.js").Box} Box */
-/** @typedef {import("./timeline-model.js").Gap} Gap */
-/** @typedef {import("./timeline-model.js").Item} Item */
-/** @typedef {import("./timeline-paint.js").Scene} Scene */
+/** @import { Box, Gap, Item } from "./timeline-model.js" */
+/** @import { Scene } from "./timeline-paint.js" */
 /** @typedef {{item: Item | null, critical: boolean, time: number | null}} Question */
 /** @typedef {[x: number, y: number]} Point */
 

@@ -1,7 +1,6 @@
 // Where everything is, in CSS pixels, and what lies under a point.
 
-/** @typedef {import("./timeline-model.js").Model} Model */
-/** @typedef {import("./timeline-model.js").Item} Item */
+/** @import { Item, Model } from "./timeline-model.js" */
 
 /** The part of the step in view, as shares of the whole. @typedef {{from: number, to: number}} Zoom */
 /** @typedef {{x: number, y: number, width: number, height: number}} Rect */

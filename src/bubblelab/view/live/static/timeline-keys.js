@@ -1,7 +1,6 @@
 // The keys, and where each one moves the selection.
 
-/** @typedef {import("./timeline-model.js").Model} Model */
-/** @typedef {import("./timeline-model.js").Item} Item */
+/** @import { Item, Model } from "./timeline-model.js" */
 
 export const KEYS = [
   ["← →", "previous or next box or gap"],

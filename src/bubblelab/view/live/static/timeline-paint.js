@@ -2,10 +2,8 @@
 
 import { rectOf, ticks, xOf, yOf } from "./timeline-geometry.js";
 
-/** @typedef {import("./timeline-model.js").Model} Model */
-/** @typedef {import("./timeline-model.js").Box} Box */
-/** @typedef {import("./timeline-model.js").Item} Item */
-/** @typedef {import("./timeline-geometry.js").Layout} Layout */
+/** @import { Layout } from "./timeline-geometry.js" */
+/** @import { Box, Item, Model } from "./timeline-model.js" */
 /** @typedef {Record<"ink" | "muted" | "rule" | "faint" | "paper" | "fault" | "font", string>} Theme */
 /** All that it takes to draw. @typedef {{pen: CanvasRenderingContext2D, model: Model, layout: Layout, theme: Theme}} Scene */
 

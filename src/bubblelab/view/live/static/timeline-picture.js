@@ -5,9 +5,9 @@ import { html } from "./dom.js";
 import { TITLE_HEIGHT, WHOLE, itemAt, layOut } from "./timeline-geometry.js";
 import { freshPen, paintTimeline, themeOf } from "./timeline-paint.js";
 
-/** @typedef {import("./timeline-model.js").Model} Model */
-/** @typedef {import("./timeline-geometry.js").Zoom} Zoom */
-/** @typedef {import("./timeline-paint.js").Scene} Scene */
+/** @import { Zoom } from "./timeline-geometry.js" */
+/** @import { Model } from "./timeline-model.js" */
+/** @import { Scene } from "./timeline-paint.js" */
 
 const THEME_ATTRIBUTES = ["data-jp-theme-name", "data-jp-theme-light", "data-theme"];
 

@@ -2,14 +2,15 @@
 
 import { magnified, panned } from "./timeline-geometry.js";
 
-/** @typedef {import("./timeline-model.js").Item} Item */
-/** @typedef {import("./timeline-geometry.js").Zoom} Zoom */
+/** @import { Zoom } from "./timeline-geometry.js" */
+/** @import { Item } from "./timeline-model.js" */
+/** @import { Picture } from "./timeline-picture.js" */
 /** @typedef {{hover(item: Item | null): void, tap(item: Item | null): void, zoomTo(zoom: Zoom): void}} Listener */
 
 const TAP = 5; // pixels that a press may wander and still be a tap
 const LINE = 30; // pixels, where a wheel counts in lines
 
-/** @param {import("./timeline-picture.js").Picture} picture @param {Listener} listener */
+/** @param {Picture} picture @param {Listener} listener */
 export function watchPointer(picture, listener) {
   const { element } = picture;
   /** Where each finger or button that is down was last seen. @type {Map<number, number>} */

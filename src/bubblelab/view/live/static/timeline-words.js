@@ -2,10 +2,8 @@
 
 import { heldAt } from "./timeline-model.js";
 
-/** @typedef {import("./timeline-model.js").Model} Model */
-/** @typedef {import("./timeline-model.js").Panel} Panel */
-/** @typedef {import("./timeline-model.js").Item} Item */
-/** @typedef {import("./timeline-answers.js").Question} Question */
+/** @import { Question } from "./timeline-answers.js" */
+/** @import { Item, Model, Panel } from "./timeline-model.js" */
 
 const LONGEST_LIST = 4;
 

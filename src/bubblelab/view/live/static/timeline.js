@@ -10,9 +10,9 @@ import { Player } from "./timeline-player.js";
 import { watchPointer } from "./timeline-pointer.js";
 import { answer, heldInWords, prefix } from "./timeline-words.js";
 
-/** @typedef {import("./timeline-model.js").TimelineBlock} TimelineBlock */
-/** @typedef {import("./timeline-model.js").Item} Item */
-/** @typedef {import("./timeline-geometry.js").Zoom} Zoom */
+/** @import { Question } from "./timeline-answers.js" */
+/** @import { Zoom } from "./timeline-geometry.js" */
+/** @import { Item, TimelineBlock } from "./timeline-model.js" */
 
 const HINT = "Point at a box to follow its micro-batch, or at a gap to see why the rank waits. Arrow keys work too.";
 const GESTURES = "Drag to pan. Pinch, or hold Ctrl and turn the wheel, to zoom. A click keeps an answer.";
@@ -86,7 +86,7 @@ class Timeline {
     this.picture.dispose();
   }
 
-  /** @returns {import("./timeline-answers.js").Question} */
+  /** @returns {Question} */
   question() {
     const { share } = this.player;
     const time = share === null ? null : share * (this.picture.model?.end ?? 0);
