@@ -120,7 +120,7 @@ class CutsApp(SliderApp):
             self._table(steps),
         ]
         label = f"Each layer's time, cut at {self.cuts}, above its simulated 1F1B step and the uniform cut's."
-        return {"name": "cuts", "label": label, "blocks": blocks}
+        return {"label": label, "blocks": blocks}
 
     def _table(self, steps: list[Trace]) -> Json:
         """A column for each choice of cuts."""

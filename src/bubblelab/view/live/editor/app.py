@@ -136,7 +136,7 @@ class EditorApp(App):
     def page(self) -> Json:
         trace = self.trace
         label = f"An editor for the schedule {title(self.start.name)}."
-        return {"name": "editor", "label": label, "blocks": self._blocks(trace)}
+        return {"label": label, "blocks": self._blocks(trace)}
 
     def _blocks(self, trace: Trace | None) -> list[Json]:
         notes = [self.refusal] if self.refusal else []
@@ -225,7 +225,7 @@ class PuzzleApp(EditorApp):
             notes,
             figures,
         ]
-        return {"name": "puzzle", "label": f"{self.heading}.", "blocks": blocks}
+        return {"label": f"{self.heading}.", "blocks": blocks}
 
     def spec(self) -> Json:
         return {"app": "puzzle", "arguments": {"number": self.number} | self._edits()}

@@ -133,7 +133,7 @@ class ExplorerApp(SliderApp):
             # The charts are short, so they come first: on a small screen they stay in view with the sliders.
             blocks += [*self._charts(), *self._timeline(), figures_table(self.outcomes, self._panels)]
         shown = " and ".join(outcome.title for outcome in self.outcomes) or "no schedule"
-        return {"name": "explorer", "label": f"The explorer, showing {shown}.", "blocks": blocks}
+        return {"label": f"The explorer, showing {shown}.", "blocks": blocks}
 
     def _charts(self) -> list[Json]:
         charts = [draw(self.outcomes) for name, draw in CHARTS.items() if name in self._panels]

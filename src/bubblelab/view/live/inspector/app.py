@@ -20,7 +20,7 @@ class InspectorApp(App):
     def page(self) -> Json:
         labels = "; ".join(trace.label for group in self.groups for trace in group)
         blocks = [timeline_block(f"timeline-{place}", group) for place, group in enumerate(self.groups)]
-        return {"name": "inspector", "label": f"A timeline by rank of {labels}.", "blocks": blocks}
+        return {"label": f"A timeline by rank of {labels}.", "blocks": blocks}
 
     def handle(self, name: str, value: object) -> None:
         """The page answers every question by itself, and sends no event."""

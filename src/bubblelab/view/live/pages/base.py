@@ -17,7 +17,7 @@ class App(ABC):
 
     @abstractmethod
     def page(self) -> Json:
-        """{"name": "explorer", "label": "A sentence for screen readers.", "blocks": [...]}"""
+        """{"label": "A sentence for screen readers.", "blocks": [...]}"""
 
     @abstractmethod
     def handle(self, name: str, value: Any) -> None:

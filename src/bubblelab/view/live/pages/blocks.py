@@ -1,4 +1,4 @@
-"""The parts of a page, as JSON. Each type of block has a module of the same name in static/.
+"""The parts of a page, as JSON. static/page.js says what draws each type of block.
 
 >>> controls_block("controls", [button("run", "Run")])["controls"]
 [{'kind': 'button', 'name': 'run', 'label': 'Run', 'disabled': False}]

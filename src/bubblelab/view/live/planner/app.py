@@ -129,7 +129,7 @@ class PlannerApp(SliderApp):
             timeline["panels"][0]["note"] = "simulated"  # a shortened step's bubble is not the layout's
             blocks.append(timeline)
             blocks.append(text_block("settings", self._settings()))
-        return {"name": "planner", "label": self.summary(), "blocks": blocks}
+        return {"label": self.summary(), "blocks": blocks}
 
     def _controls(self) -> list[Json]:
         values = self.values()

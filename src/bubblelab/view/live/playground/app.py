@@ -66,7 +66,7 @@ class PlaygroundApp(App):
         if printed := self._printed.getvalue():
             cut = "…" if len(printed) > MOST_PRINTED else ""
             blocks.append(text_block("printed", [section("Printed", printed[:MOST_PRINTED] + cut)]))
-        return {"name": "playground", "label": "Your schedule, in the explorer.", "blocks": blocks}
+        return {"label": "Your schedule, in the explorer.", "blocks": blocks}
 
     def spec(self) -> Json:
         return {"app": "playground", "arguments": {"source": self._source, **self._setting}}

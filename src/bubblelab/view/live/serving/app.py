@@ -111,7 +111,7 @@ class ServingApp(SliderApp):
             self._table(),
         ]
         label = "A simulated server: latency and throughput for each chunk size, above its timeline."
-        return {"name": "serving", "label": label, "blocks": blocks}
+        return {"label": label, "blocks": blocks}
 
     def _table(self) -> Json:
         by_figure = zip(*map(self.figures, self._compared()))

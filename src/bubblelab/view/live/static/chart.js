@@ -1,6 +1,6 @@
 // Small charts, side by side. Places across are percentages, so text keeps its size at any width.
 
-import { html, legend, svg } from "./dom.js";
+import { html, legend, redrawn, svg } from "./dom.js";
 
 /**
  * @typedef {[low: number, high: number, ticks: [number, string][], name: string]} Axis
@@ -64,15 +64,10 @@ function draw({ title, across, up, bars, lines, dots, regions }) {
   return html("div", { class: "bl-chart" }, html("div", { class: "bl-chart-title" }, title), plot);
 }
 
-export function create() {
-  const element = html("div", { class: "bl-charts" });
-  return {
-    element,
-    /** @param {{ charts: Chart[], legend: [number, string][] }} block */
-    update({ charts, legend: tones }) {
-      const keys = tones.map(([tone, text]) => ({ text, colour: `var(--bl-tone-${tone})` }));
-      element.replaceChildren(...charts.map(draw));
-      if (keys.length) element.append(legend(keys));
-    },
-  };
+/** @param {{ charts: Chart[], legend: [number, string][] }} block */
+function drawAll({ charts, legend: tones }) {
+  const keys = tones.map(([tone, text]) => ({ text, colour: `var(--bl-tone-${tone})` }));
+  return keys.length ? [...charts.map(draw), legend(keys)] : charts.map(draw);
 }
+
+export const chart = redrawn({ class: "bl-charts" }, drawAll);

@@ -2,6 +2,8 @@
 
 import { arrange, button, html, setAttributes } from "./dom.js";
 
+/** @import { Outbox } from "./outbox.js" */
+
 /**
  * @typedef {object} Control
  * @property {"slider" | "stepper" | "choice" | "button"} kind
@@ -16,18 +18,14 @@ import { arrange, button, html, setAttributes } from "./dom.js";
  * @property {boolean} [disabled]
  *
  * @typedef {{ element: HTMLElement, update(control: Control): void }} Field
- * @typedef {(value: unknown) => void} Report
+ * @typedef {(outbox: Outbox, name: string) => Field} CreateField
  */
 
-/** @param {import("./outbox.js").Outbox} outbox */
-export function create(outbox) {
+/** @param {Outbox} outbox */
+export function controls(outbox) {
   const element = html("div", { class: "bl-controls" });
   /** @type {Map<string, Field>} */
   let fields = new Map();
-
-  /** @type {(control: Control) => Field} */
-  const createField = ({ kind, name }) =>
-    FIELDS[kind]((value) => (kind === "button" ? outbox.press(name) : outbox.move(name, value)));
 
   /** @param {{ controls: Control[], wide: boolean }} block */
   function update(block) {
@@ -35,7 +33,7 @@ export function create(outbox) {
     const before = fields;
     fields = new Map();
     for (const control of block.controls) {
-      const field = before.get(control.name) ?? createField(control);
+      const field = before.get(control.name) ?? FIELDS[control.kind](outbox, control.name);
       field.element.dataset.control = control.name;
       // A control that has moved on since this page was asked for must not be pulled back.
       if (control.kind === "button" || !outbox.holds(control.name)) field.update(control);
@@ -48,8 +46,8 @@ export function create(outbox) {
   return { element, update };
 }
 
-/** @type {(report: Report) => Field} A stepper is a slider over the places of its options. */
-function slider(report) {
+/** @type {CreateField} A stepper is a slider over the places of its options. */
+function slider(outbox, name) {
   const label = html("span", { class: "bl-control-label" });
   const input = html("input", { type: "range" });
   const readout = html("span", { class: "bl-readout", "aria-hidden": "true" });
@@ -62,7 +60,7 @@ function slider(report) {
     input.setAttribute("aria-valuetext", text);
     return value;
   }
-  input.addEventListener("input", () => report(read()));
+  input.addEventListener("input", () => outbox.move(name, read()));
 
   return {
     element: html("label", { class: "bl-control" }, label, input, readout),
@@ -85,13 +83,13 @@ function slider(report) {
   };
 }
 
-/** @type {(report: Report) => Field} */
-function choice(report) {
+/** @type {CreateField} */
+function choice(outbox, name) {
   const label = html("span", { class: "bl-control-label" });
   const select = html("select");
   /** @type {[string | number, string][]} */
   let options = [];
-  select.addEventListener("change", () => report(options[select.selectedIndex][0]));
+  select.addEventListener("change", () => outbox.move(name, options[select.selectedIndex][0]));
 
   return {
     element: html("label", { class: "bl-control" }, label, select),
@@ -107,9 +105,9 @@ function choice(report) {
   };
 }
 
-/** @type {(report: Report) => Field} */
-function pushButton(report) {
-  const element = button("", () => element.ariaDisabled !== "true" && report(null));
+/** @type {CreateField} */
+function pushButton(outbox, name) {
+  const element = button("", () => element.ariaDisabled !== "true" && outbox.press(name));
   return {
     element,
     update(control) {

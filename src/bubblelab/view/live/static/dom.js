@@ -54,6 +54,26 @@ export function arrange(parent, children) {
   });
 }
 
+/**
+ * A type of block that keeps no state, and so is drawn afresh whenever it has changed.
+ * @param {Attributes} attributes
+ * @param {(block: any) => Element[]} draw
+ */
+export function redrawn(attributes, draw) {
+  return () => {
+    const element = html("div", attributes);
+    let shown = "";
+    /** @param {object} block */
+    function update(block) {
+      // A screen reader would announce the same notes again.
+      if (shown === JSON.stringify(block)) return;
+      shown = JSON.stringify(block);
+      element.replaceChildren(...draw(block));
+    }
+    return { element, update };
+  };
+}
+
 /** @param {string} text @param {() => void} action @param {Attributes} [attributes] */
 export function button(text, action, attributes = {}) {
   const element = html("button", { type: "button", class: "bl-button", ...attributes }, text);

@@ -30,7 +30,7 @@ export function paintEditing(scene, block, { hovered, selected, drag }) {
   const asked = hovered ?? selected;
   if (asked?.type === "gap") paintCause(scene, asked);
   if (block.stop !== null) paintStop(scene, block.stop);
-  else if (block.par !== null) paintMark(scene, block.par, "goal");
+  else if (block.par !== null) paintGoal(scene, block.par);
   if (hovered?.type === "box") outline(scene, hovered, scene.theme.ink, 1);
   if (selected?.type === "box") outline(scene, selected, scene.theme.ink, 2.5);
   const topRank = Math.min(...block.links.map(([first]) => boxes[first].rank));
@@ -68,13 +68,13 @@ function paintStop(scene, stop) {
   pen.fillText("the faded actions never run", x, layout.bottom + 13);
 }
 
-/** A dashed line across the rows, named on the axis. @param {Scene} scene @param {number} time @param {string} name */
-function paintMark(scene, time, name) {
+/** A dashed line across the rows, named on the axis. @param {Scene} scene @param {number} time */
+function paintGoal(scene, time) {
   const { pen, layout, theme } = scene;
   const x = Math.round(xOf(layout, time));
   pen.fillStyle = theme.ink;
   for (let y = layout.panels[0].top; y < layout.bottom + 4; y += 6) pen.fillRect(x - 1, y, 1.5, 3);
-  const text = `${name}: ${time}`;
+  const text = `goal: ${time}`;
   const reach = pen.measureText(text).width / 2 + LABEL_GAP;
   hideTimes(scene, x - reach, x + reach);
   pen.fillStyle = theme.ink;

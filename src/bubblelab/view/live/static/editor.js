@@ -32,12 +32,7 @@ const NARROWEST_BOX = 13; // pixels; the picture scrolls sideways before its box
 const WIDEST_PICTURE = 6000;
 const MARGINS = 134; // the ranks' names and their gauges
 
-/** @param {Outbox} outbox */
-export function create(outbox) {
-  return new Editor(outbox);
-}
-
-class Editor {
+export class Editor {
   /** @type {EditorBlock | null} */
   block = null;
   /** @type {Item | null} */

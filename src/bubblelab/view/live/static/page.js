@@ -1,18 +1,16 @@
 // A page: the blocks that an app describes, kept up to date.
 
-import { create as chart } from "./chart.js";
-import { create as controls } from "./controls.js";
+import { notes, table, text } from "./blocks.js";
+import { chart } from "./chart.js";
+import { controls } from "./controls.js";
 import { arrange, html } from "./dom.js";
-import { create as editor } from "./editor.js";
-import { create as notes } from "./notes.js";
+import { Editor } from "./editor.js";
 import { Outbox } from "./outbox.js";
-import { create as table } from "./table.js";
-import { create as text } from "./text.js";
-import { create as timeline } from "./timeline.js";
+import { Timeline } from "./timeline.js";
 
 /**
  * @typedef {{ type: string, id: string }} Block
- * @typedef {{ name: string, label: string, blocks: Block[] }} Page
+ * @typedef {{ label: string, blocks: Block[] }} Page
  * @typedef {{ element: Element, update(block: any): void, dispose?(): void }} View
  *
  * @typedef {object} Connection Every event that is sent must be answered with a page.
@@ -25,11 +23,11 @@ import { create as timeline } from "./timeline.js";
 const BLOCK_TYPES = {
   chart,
   controls,
-  editor,
+  editor: (outbox) => new Editor(outbox),
   notes,
   table,
   text,
-  timeline,
+  timeline: () => new Timeline(),
 };
 const LATE = "Python is busy, so the picture does not show your last change yet.";
 
@@ -51,7 +49,7 @@ function shareKey(event) {
  * @returns {() => void} takes the page away again
  */
 export function mount(element, connection) {
-  const root = html("div", { role: "group" });
+  const root = html("div", { class: "bl-page", role: "group" });
   root.addEventListener("keydown", shareKey);
   element.append(root);
 
@@ -62,7 +60,6 @@ export function mount(element, connection) {
 
   /** @param {Page} page */
   function show(page) {
-    root.className = `bl-page bl-page-${page.name}`;
     root.setAttribute("aria-label", page.label);
     const before = views;
     views = new Map();

@@ -26,7 +26,7 @@ const NARROW = 480;
 const CLOSEST = 1e-4;
 
 /** @param {Model} model @param {number} width @param {Zoom} zoom @param {number} tallestRow @returns {Layout} */
-export function layOut(model, width, zoom = WHOLE, tallestRow = model.panels.length > 1 ? 20 : 26) {
+export function layOut(model, width, zoom, tallestRow = model.panels.length > 1 ? 20 : 26) {
   const gauges = width < NARROW ? 44 : 84;
   let bottom = 0;
   const panels = model.panels.map(({ data }) => {

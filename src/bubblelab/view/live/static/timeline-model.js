@@ -95,32 +95,23 @@ function indexPanel(data, panel) {
   };
 }
 
-/** @param {PanelData} data @param {number} panel */
+/** @param {PanelData} data @param {number} panel @returns {Box[]} */
 function indexBoxes(data, panel) {
   const faults = new Set(data.faults);
   const halves = new Map(data.halves);
-  /** @type {Box[]} */
-  const boxes = [];
-  for (const [lookIndex, microbatch, start, end] of data.boxes) {
-    const look = data.looks[lookIndex];
-    const last = boxes.at(-1);
-    const before = last?.rank === look.rank ? last : null;
-    /** @type {Box} */
-    const box = {
-      type: "box",
-      panel,
-      rank: look.rank,
-      start: start / data.unit,
-      end: end / data.unit,
-      position: before ? before.position + 1 : 0,
-      look,
-      microbatch,
-      half: halves.get(boxes.length) ?? null,
-      fault: faults.has(boxes.length),
-    };
-    boxes.push(box);
-  }
-  return boxes;
+  const placed = new Array(data.ranks).fill(0);
+  return data.boxes.map(([look, microbatch, start, end], number) => ({
+    type: "box",
+    panel,
+    rank: data.looks[look].rank,
+    start: start / data.unit,
+    end: end / data.unit,
+    position: placed[data.looks[look].rank]++,
+    look: data.looks[look],
+    microbatch,
+    half: halves.get(number) ?? null,
+    fault: faults.has(number),
+  }));
 }
 
 /** @param {Item} a @param {Item} b */
@@ -129,12 +120,9 @@ function byTime(a, b) {
 }
 
 /** The activations that a rank holds at a time on the axis. @param {Panel} panel @param {number} rank @param {number} time */
-export function heldAt(panel, rank, time) {
-  let held = 0;
-  for (const [from, level] of panel.data.held[rank]) {
-    if (from / panel.data.unit <= time) held = level;
-  }
-  return held;
+export function heldAt({ data }, rank, time) {
+  const [, level] = data.held[rank].findLast(([from]) => from / data.unit <= time) ?? [0, 0];
+  return level;
 }
 
 /** The box of `model` that shows the same action as a box of an earlier model. @param {Model} model @param {Item | null} item */

@@ -17,11 +17,7 @@ import { answer, heldInWords, prefix } from "./timeline-words.js";
 const HINT = "Point at a box to follow its micro-batch, or at a gap to see why the rank waits. Arrow keys work too.";
 const GESTURES = "Drag to pan. Pinch, or hold Ctrl and turn the wheel, to zoom. A click keeps an answer.";
 
-export function create() {
-  return new Timeline();
-}
-
-class Timeline {
+export class Timeline {
   /** Under the mouse. It is answered in place of the selection. @type {Item | null} */
   hovered = null;
   /** Chosen by a tap or by keys. @type {Item | null} */
