@@ -10,7 +10,7 @@ from PIL import Image
 
 from ..description import Json
 from ..figure import PINK, WIDTH, Figure, figure
-from ..plots.panel import add_legend, place
+from ..plots.panel import add_legend, add_placed
 from ..plots.timeline import LEFT, RIGHT, draw_timelines
 from .pages.charts import Chart
 
@@ -70,8 +70,7 @@ def _words(text: str, weight: str = "normal") -> Figure:
 def _table(block: Json) -> Figure:
     rows = [["", *block["columns"]], *([row["heading"], *row["cells"]] for row in block["rows"])]
     fig = figure(f"A table, whose first row is: {', '.join(rows[1][1:])}.", WIDTH, LINE * (len(rows) + 1))
-    fig.set_layout_engine("none")
-    ax = fig.add_axes((LEFT / WIDTH, 0, 1 - (LEFT + RIGHT) / WIDTH, 1))
+    ax = add_placed(fig, LEFT, 0, WIDTH - LEFT - RIGHT, fig.get_figheight())
     ax.set_axis_off()
     widths = [2 + max(map(len, column)) for column in zip(*rows)]
     shares = [width / sum(widths) for width in widths]
@@ -87,12 +86,9 @@ def _charts(charts: Sequence[Chart], legend: dict[int, str]) -> Figure:
     if legend:
         alt += f" They show {' and '.join(legend.values())}."
     fig = figure(alt, WIDTH, TITLE + CHART + (BELOW if legend else BELOW / 2))
-    fig.set_layout_engine("none")
     pitch = (WIDTH - RIGHT) / len(charts)
     for column, chart in enumerate(charts):
-        ax = fig.add_axes((0, 0, 1, 1))
-        place(ax, LEFT + column * pitch, TITLE, pitch - LEFT, CHART)
-        _draw(ax, chart)
+        _draw(add_placed(fig, LEFT + column * pitch, TITLE, pitch - LEFT, CHART), chart)
     if legend:
         add_legend(fig, [{"text": text, "colour": TONES[tone]} for tone, text in legend.items()], idle=False)
     return fig

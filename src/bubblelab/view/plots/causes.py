@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from ...analysis.explanation import Explanation
 from ..description import describe, drawable
 from ..figure import INK, MUTED, PINK, RED, RULE, SKY, WIDTH, Figure, figure
-from .panel import add_legend, draw_boxes, frame, place, rows_height, set_title
+from .panel import add_legend, add_placed, draw_boxes, frame, rows_height, set_title
 from .timeline import AXIS_LABEL, LEGEND, REMARK, RIGHT, TICKS, TITLE
 
 LEFT = 1.05  # inches; room for the longest cause's name
@@ -23,17 +23,14 @@ def plot_causes(report: Explanation) -> Figure:
     alt = f"Timeline by rank of {title}, above bars that add up to the step: {listed}."
     rows = rows_height(panel["ranks"])
     fig = figure(alt, WIDTH, 2 * TITLE + rows + BARS + TICKS + AXIS_LABEL + LEGEND + REMARK * bool(remark))
-    fig.set_layout_engine("none")
 
-    timeline = fig.add_axes((0, 0, 1, 1))
-    place(timeline, LEFT, TITLE, WIDTH - LEFT - RIGHT, rows)
+    timeline = add_placed(fig, LEFT, TITLE, WIDTH - LEFT - RIGHT, rows)
     frame(timeline, panel["ranks"], float(max(report.makespans.values())))
     timeline.tick_params(labelbottom=False)
     draw_boxes(timeline, panel)
     set_title(timeline, title)
 
-    bars = fig.add_axes((0, 0, 1, 1), sharex=timeline)
-    place(bars, LEFT, 2 * TITLE + rows, WIDTH - LEFT - RIGHT, BARS)
+    bars = add_placed(fig, LEFT, 2 * TITLE + rows, WIDTH - LEFT - RIGHT, BARS, sharex=timeline)
     _draw_bars(bars, parts, amounts)
     bars.set_xlabel(f"time ({description['axis']})", fontsize=9, color=MUTED, labelpad=2)
     set_title(bars, "Where the time goes: each bar starts where the one above ends")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -168,21 +169,12 @@ def plot_placement(layers: int, stages: int, chunks: int = 1) -> Figure:
     ax.set_axis_off()
     title = f"{layers} layers on {stages} devices; arrows follow a micro-batch forward"
     ax.set_title(title, fontsize=10.5, color=INK)
-    size = min(10, 80 / stages + 1.5)  # of the text, in points
+    write = partial(ax.text, ha="center", va="center", fontsize=min(10, 80 / stages + 1.5))
     half = 0.34  # of a chunk's width
     for device in range(stages):
         card = FancyBboxPatch((device - 0.42, -0.82), 0.84, chunks + 0.27, "square,pad=0", fc=FAINT, ec=RULE)
         ax.add_patch(card)
-        ax.text(
-            device,
-            -0.6,
-            f"device {device}",
-            ha="center",
-            va="center",
-            fontsize=size,
-            color=INK,
-            weight="bold",
-        )
+        write(device, -0.6, f"device {device}", color=INK, weight="bold")
     for stage, (part, span) in enumerate(zip(parts, spans)):
         chunk, device = divmod(stage, stages)
         fill = shade("F", chunk, chunks)
@@ -192,8 +184,8 @@ def plot_placement(layers: int, stages: int, chunks: int = 1) -> Figure:
         add_boxes(ax, cuts[:-1], cuts[1:], chunk + 0.21, 0.16, facecolors=[fill], edgecolors=FAINT, zorder=2)
         noun = "layers" if len(part) > 1 else "layer"
         words = span if stages > 8 else f"{noun} {span}"
-        ax.text(device, chunk - 0.1, words, ha="center", va="center", fontsize=size, color=ink_on(fill))
         y = chunk - 0.1
+        write(device, y, words, color=ink_on(fill))
         if device < stages - 1:
             _arrow(ax, (device + half, y), (device + 1 - half, y))
         elif chunk < chunks - 1:

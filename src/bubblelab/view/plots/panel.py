@@ -24,10 +24,15 @@ def rows_height(ranks: int) -> float:
     return min(0.3 * ranks, 0.9 + 0.13 * ranks, 4.5)
 
 
-def place(ax: Axes, left: float, top: float, width: float, height: float) -> None:
-    """Put `ax` at inches from the figure's top left corner. A layout engine would draw everything twice."""
-    across, down = np.divide(ax.figure.bbox.size, ax.figure.dpi)
-    ax.set_position((left / across, 1 - (top + height) / down, width / across, height / down))
+def add_placed(
+    fig: Figure, left: float, top: float, width: float, height: float, sharex: Axes | None = None
+) -> Axes:
+    """Axes at inches from the figure's top left corner. A layout engine would draw everything twice."""
+    fig.set_layout_engine("none")
+    across, down = fig.get_size_inches()
+    return fig.add_axes(
+        (left / across, 1 - (top + height) / down, width / across, height / down), sharex=sharex
+    )
 
 
 def frame(ax: Axes, ranks: int, until: float) -> None:

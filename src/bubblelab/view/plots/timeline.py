@@ -24,10 +24,10 @@ from .panel import (
     LARGEST_TEXT,
     SMALLEST_TEXT,
     add_legend,
+    add_placed,
     draw_boxes,
     frame,
     outline,
-    place,
     points_per_unit,
     rows_height,
     set_title,
@@ -79,15 +79,13 @@ def draw_timelines(
         alt.append(f"Micro-batch {microbatch} is picked out, with arrows for its messages.")
     foot = LEGEND + REMARK * len(remark.splitlines())
     fig = figure(" ".join([*alt, remark]).strip(), WIDTH, height + len(descriptions) * AXIS_LABEL + foot)
-    fig.set_layout_engine("none")
 
     top = 0.0
     for description in descriptions:
         ax = None
         for panel in description["panels"]:
-            ax = fig.add_axes((0, 0, 1, 1), sharex=ax)
             rows = stretch * rows_height(panel["ranks"])
-            place(ax, LEFT, top + TITLE, WIDTH - LEFT - RIGHT, rows)
+            ax = add_placed(fig, LEFT, top + TITLE, WIDTH - LEFT - RIGHT, rows, sharex=ax)
             top += TITLE + rows + TICKS
             frame(ax, panel["ranks"], description["until"])
             set_title(ax, f"{panel['title']}: {panel['note']}")
