@@ -214,6 +214,13 @@ class Costs:
         return replace(self, **changed)
 
 
+def require_costs(costs: object) -> Costs:
+    """`costs`, or the default ones for None."""
+    if not isinstance(costs, Costs | None):
+        raise ValueError(f"Expected costs such as bl.Costs(forward=1, backward=2); got {costs!r:.60}.")
+    return costs or Costs()
+
+
 def _link_number(name: str, listed: int, one: int, other: int, ranks: int) -> int:
     can_be_ring = ranks > 2  # two ranks have only one link between them
     if listed != ranks - 1 and not (can_be_ring and listed == ranks):

@@ -17,7 +17,7 @@ from ..schedules.pairs import Pairs, overlapped_pairs
 from ..schedules.schedule import Schedule
 from ..schedules.validation import validated_order
 from .collector import young_collections_only
-from .costs import Costs
+from .costs import Costs, require_costs
 from .events import Event, Transfer
 from .timing import Route, Task, earliest_times
 from .trace import Trace
@@ -25,9 +25,7 @@ from .trace import Trace
 
 def simulate(schedule: Schedule, costs: Costs | None = None) -> Trace:
     """Validate `schedule` and time it. By default a forward takes 1, a backward 2, and links are free."""
-    if not isinstance(costs, Costs | None):
-        raise ValueError(f"Expected costs such as bl.Costs(forward=1, backward=2); got {costs!r:.60}.")
-    costs = costs or Costs()
+    costs = require_costs(costs)
     with young_collections_only():
         order = validated_order(schedule)
         if not costs.has_pairs:

@@ -18,7 +18,7 @@ from ...arguments import require_count
 from ...schedules.memory import activations_held
 from ...schedules.schedule import Schedule
 from ...schedules.zero_bubble import numbered
-from ..costs import Costs
+from ..costs import Costs, require_costs
 
 Patterns = list[str]
 MAX_PAIRS = 100_000  # of stages and micro-batches
@@ -43,13 +43,11 @@ class Problem:
             raise ValueError(
                 f"The search takes S times M up to {MAX_PAIRS:,}; got {stages * microbatches:,}."
             )
-        if not isinstance(costs, Costs | None):
-            raise ValueError(f"Expected costs such as bl.Costs(forward=1, backward=2); got {costs!r:.60}.")
+        costs = require_costs(costs)
         if not isinstance(cap, Real) or not cap >= 1:
             raise ValueError(f"max_activations must be one number for all ranks, at least 1; got {cap!r}.")
         if not isinstance(kept, Real) or not 0 <= kept <= 1:
             raise ValueError(f"kept is a share, from 0 to 1; got {kept!r}.")
-        costs = costs or Costs()
         links = [costs.link(rank, rank + 1, stages) for rank in range(stages - 1)]
         # The search does not let transfers queue for a link.
         comm = [link.latency + link.wire_time(size) for link, size in zip(links, costs.cut_bytes(stages))]

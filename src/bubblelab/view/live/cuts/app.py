@@ -62,7 +62,7 @@ class CutsApp(SliderApp):
         elif name in self.values():
             self._drag(int(name.removeprefix("cut-")), value)
         else:
-            raise ValueError(f"There is no control called {name!r}.")
+            super().set(name, value)
 
     def _drag(self, moved: int, value: object) -> None:
         """A cut pushes its neighbours along, and stops where a stage would be left with no layer."""
@@ -114,7 +114,7 @@ class CutsApp(SliderApp):
         blocks = [
             controls_block("controls", controls),
             controls_block("cuts", cuts, wide=True),
-            notes_block("notes", filter(None, [self.refusal])),
+            notes_block("notes", [self.refusal]),
             chart_block("layers", [self.chart()], self.LEGEND),
             timeline_block("timeline", steps, playable=False),
             self._table(steps),

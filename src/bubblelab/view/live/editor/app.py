@@ -13,7 +13,7 @@ import math
 import zlib
 from dataclasses import asdict
 
-from ....analysis.costs import Costs
+from ....analysis.costs import Costs, require_costs
 from ....analysis.simulation import simulate
 from ....analysis.trace import Trace
 from ....arguments import require_count, require_positive
@@ -54,7 +54,6 @@ class EditorApp(App):
         self.schedule = start
         self.past: list[Schedule] = []
         self.undone: list[Schedule] = []
-        self.refusal: str | None = None
 
     @property
     def trace(self) -> Trace | None:
@@ -64,17 +63,13 @@ class EditorApp(App):
     def _timed(self, schedule: Schedule) -> Trace | None:
         return None if stalls(schedule) else simulate(schedule, self.costs)
 
-    def handle(self, name: str, value: object) -> None:
-        self.refusal = None
+    def set(self, name: str, value: object) -> None:
         if name == "undo":
             self._step(self.past, self.undone)
         elif name == "redo":
             self._step(self.undone, self.past)
         else:
-            try:
-                self._become(self._after(name, value))
-            except ValueError as error:
-                self.refusal = str(error)
+            self._become(self._after(name, value))
 
     def _step(self, source: list[Schedule], target: list[Schedule]) -> None:
         if source:
@@ -134,12 +129,11 @@ class EditorApp(App):
         return pasted
 
     def page(self) -> Json:
-        trace = self.trace
         label = f"An editor for the schedule {title(self.start.name)}."
-        return {"label": label, "blocks": self._blocks(trace)}
+        return {"label": label, "blocks": self._blocks(self.trace)}
 
     def _blocks(self, trace: Trace | None) -> list[Json]:
-        notes = [self.refusal] if self.refusal else []
+        notes = [self.refusal]
         if trace:
             over = self._over_cap()
             board = running_board(trace, over)
@@ -263,9 +257,7 @@ def _require_whole_step(schedule: Schedule) -> None:
 
 def _plain(costs: Costs | None) -> Costs:
     """The same costs in numbers that JSON has, which are neither fractions nor infinite."""
-    if not isinstance(costs, Costs | None):
-        raise ValueError(f"Expected costs such as bl.Costs(forward=1, backward=2); got {costs!r:.60}.")
-    fields = json.loads(json.dumps(asdict(costs or Costs()), default=float))
+    fields = json.loads(json.dumps(asdict(require_costs(costs)), default=float))
     return Costs(**{name: value for name, value in fields.items() if value != math.inf})
 
 

@@ -46,9 +46,8 @@ def stalled_board(schedule: Schedule, costs: Costs, stalls: Sequence[Stall]) -> 
 
 def _laid_out(schedule: Schedule, costs: Costs) -> tuple[Trace, float]:
     ran = time_order(schedule, order_that_runs(schedule), costs)
-    durations = costs.placed(schedule.placement, schedule.stages).durations(schedule.virtual_stages)
-    scales = costs.scales(schedule.microbatches)
-    lengths = {a: durations[a.kind][a.stage] * scales[a.microbatch] for row in schedule.rows for a in row}
+    placed = costs.placed(schedule.placement, schedule.stages)
+    lengths = {action: placed.duration(action) for row in schedule.rows for action in row}
     stop = ran.makespan + (PAUSE * sum(lengths.values()) / schedule.stages or 1)
     events = list(ran.events)
     done = {event.action for event in events}

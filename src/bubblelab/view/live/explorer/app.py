@@ -127,7 +127,7 @@ class ExplorerApp(SliderApp):
         }
 
     def page(self) -> Json:
-        notes = filter(None, [self.refusal, *self._notes])
+        notes = [self.refusal, *self._notes]
         blocks = [controls_block("controls", self._controls()), notes_block("notes", notes)]
         if self.outcomes:
             # The charts are short, so they come first: on a small screen they stay in view with the sliders.

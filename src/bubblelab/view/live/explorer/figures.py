@@ -1,7 +1,7 @@
 """The explorer's figures, as a table and as charts."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from ..pages.base import Json
 from ..pages.blocks import table_block
@@ -19,32 +19,25 @@ def _formula(outcome: Outcome) -> str:
     return f"{bubble:.1%}"
 
 
-def _measured(outcome: Outcome) -> str:
-    return f"{outcome.measured.bubble:.1%}" if outcome.measured else ""
-
-
 def _held(outcome: Outcome) -> str:
     counts = ", ".join(f"{count:g}" for count in outcome.peak_activations)
     return counts + (f" (each 1/{outcome.chunks} the size)" if outcome.chunks > 1 else "")
 
 
-# For each row: the panel that asks for it (None: any), its heading, and its text.
-ROWS: dict[str, tuple[str | None, str, Callable[[Outcome], str]]] = {
-    "makespan": (None, "step, simulated (time units)", lambda o: f"{round(o.simulated.makespan, 2):g}"),
-    "formula": ("bubble", "bubble, formula (free links)", _formula),
-    "bubble": (None, "bubble, simulated", lambda o: f"{o.simulated.bubble:.1%}"),
-    "measured": (None, "bubble, measured with paced compute", _measured),
-    "held": ("memory", "peak activations held, by rank", _held),
-    "transfers": ("transfers", "transfers between ranks", lambda o: str(len(o.simulated.transfers))),
-}
-
-
 def figures_table(outcomes: Sequence[Outcome], panels: Collection[str]) -> Json:
     """A column for each schedule."""
-    rows = {}
-    for name, (panel, heading, text) in ROWS.items():
-        if (panel is None or panel in panels) and any(texts := [text(outcome) for outcome in outcomes]):
-            rows[name] = (heading, texts)
+    steps = [outcome.simulated for outcome in outcomes]
+    measured = [f"{outcome.measured.bubble:.1%}" if outcome.measured else "" for outcome in outcomes]
+    rows = {"makespan": ("step, simulated (time units)", [f"{round(step.makespan, 2):g}" for step in steps])}
+    if "bubble" in panels:
+        rows["formula"] = "bubble, formula (free links)", [_formula(outcome) for outcome in outcomes]
+    rows["bubble"] = "bubble, simulated", [f"{step.bubble:.1%}" for step in steps]
+    if any(measured):
+        rows["measured"] = "bubble, measured with paced compute", measured
+    if "memory" in panels:
+        rows["held"] = "peak activations held, by rank", [_held(outcome) for outcome in outcomes]
+    if "transfers" in panels:
+        rows["transfers"] = "transfers between ranks", [str(len(step.transfers)) for step in steps]
     return table_block("figures", [outcome.title for outcome in outcomes], rows)
 
 

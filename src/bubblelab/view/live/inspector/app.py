@@ -22,9 +22,6 @@ class InspectorApp(App):
         blocks = [timeline_block(f"timeline-{place}", group) for place, group in enumerate(self.groups)]
         return {"label": f"A timeline by rank of {labels}.", "blocks": blocks}
 
-    def handle(self, name: str, value: object) -> None:
-        """The page answers every question by itself, and sends no event."""
-
     def spec(self) -> Json | None:
         if sum(len(trace.events) for group in self.groups for trace in group) > MOST_EVENTS_SAVED:
             return None

@@ -10,18 +10,27 @@ from ...description import Json
 
 
 class App(ABC):
-    """A notebook's widget and the book's worker both drive an app through these three methods."""
+    """A notebook's widget and the book's worker both drive an app through `page`, `handle` and `spec`."""
 
     # Whoever shows the app sets this, so that a long event can show a page before it ends.
     redraw: Callable[[], None] | None = None
+    refusal = ""  # why the last event was not taken
 
     @abstractmethod
     def page(self) -> Json:
         """{"label": "A sentence for screen readers.", "blocks": [...]}"""
 
-    @abstractmethod
     def handle(self, name: str, value: Any) -> None:
         """Take one event from the page. Bad input becomes a note in the page, never an exception."""
+        self.refusal = ""
+        try:
+            self.set(name, value)
+        except ValueError as error:
+            self.refusal = str(error)
+
+    def set(self, name: str, value: Any) -> None:
+        """Move a control or press a button. Raises ValueError for a name or a value that it does not have."""
+        raise ValueError(f"There is no control called {name!r}.")
 
     def spec(self) -> Json | None:
         """What `open_app` needs to make this app again, or None where JSON cannot say it."""
@@ -31,22 +40,9 @@ class App(ABC):
 class SliderApp(App):
     """An app whose state is the values of its controls."""
 
-    refusal = ""  # why the last event was not taken
-
     @abstractmethod
     def values(self) -> dict[str, Any]:
         """The value of each control, by its name."""
-
-    @abstractmethod
-    def set(self, name: str, value: Any) -> None:
-        """Move a control or press a button. Raises ValueError for a name or a value that it does not have."""
-
-    def handle(self, name: str, value: Any) -> None:
-        self.refusal = ""
-        try:
-            self.set(name, value)
-        except ValueError as error:
-            self.refusal = str(error)
 
 
 def on_slider(name: str, value: object, low: float, high: float) -> float:

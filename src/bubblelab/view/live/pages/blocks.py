@@ -39,7 +39,7 @@ def controls_block(id: str, controls: Iterable[Json], *, wide: bool = False) -> 
 
 def notes_block(id: str, notes: Iterable[str]) -> Json:
     """Sentences that a screen reader announces. Keep the block in the page even while it has none."""
-    return {"type": "notes", "id": id, "notes": list(notes)}
+    return {"type": "notes", "id": id, "notes": [note for note in notes if note]}
 
 
 def table_block(

@@ -2,7 +2,7 @@
 
 import json
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -32,15 +32,7 @@ SLIDERS: dict[str, tuple[str, Sequence[float]]] = {
     "network_gb_s": ("network, GB/s", [0.1, 0.25, 0.5, 1, 2.5, 5, 12.5, 25, 50, 100, 300]),
 }
 
-# Each column's heading, and its text.
-COLUMNS: dict[str, Callable[[Layout], str]] = {
-    "layout": lambda each: layout_name(each),
-    "M × size": lambda each: f"{each.microbatches} × {each.microbatch}",
-    "GB on a GPU": lambda each: f"{each.memory_gb:.1f}",
-    "bubble": lambda each: f"{each.bubble:.1%}",
-    "MFU": lambda each: f"{each.mfu:.1%}",
-    "step, s": lambda each: f"{each.step_seconds:.2f}",
-}
+COLUMNS = ("layout", "M × size", "GB on a GPU", "bubble", "MFU", "step, s")
 
 
 class PlannerApp(SliderApp):
@@ -92,7 +84,7 @@ class PlannerApp(SliderApp):
         elif name == "row":
             self.row = int(on_slider(name, value, 1, max(1, len(self.layouts))))
         else:
-            raise ValueError(f"The planner has no control called {name!r}.")
+            super().set(name, value)
 
     def _model(self, wanted: object) -> Model:
         for key, model in self._models.items():
@@ -109,27 +101,25 @@ class PlannerApp(SliderApp):
         del arguments["row"]
         return {"app": "planner", "arguments": arguments}
 
-    def job(self) -> str:
+    def _summary(self) -> str:
         cluster = self.plan.cluster
-        return f"{self.plan.model.name} on {cluster.gpus:,} GPUs of {cluster.memory_gb:g} GB"
-
-    def summary(self) -> str:
+        job = f"{self.plan.model.name} on {cluster.gpus:,} GPUs of {cluster.memory_gb:g} GB"
         if not self.layouts:
-            return f"No layout fits {self.job()}."
+            return f"No layout fits {job}."
         best = f"{layout_name(self.layouts[0])}, at {self.layouts[0].step_seconds:.2f} s"
-        return f"Estimated step time and memory of layouts for {self.job()}. The quickest is {best}."
+        return f"Estimated step time and memory of layouts for {job}. The quickest is {best}."
 
     def page(self) -> Json:
-        notes = filter(None, [self.refusal, *self.plan.model.notes, self.plan.reason])
+        notes = [self.refusal, *self.plan.model.notes, self.plan.reason]
         blocks = [controls_block("controls", self._controls()), notes_block("notes", notes)]
         if self.layouts:
-            blocks.append(chart_block("charts", self.charts(), {}))
-            blocks.append(self._table())
-            timeline = timeline_block("timeline", [self.trace()], titles=[self.trace_title()], playable=False)
-            timeline["panels"][0]["note"] = "simulated"  # a shortened step's bubble is not the layout's
-            blocks.append(timeline)
-            blocks.append(text_block("settings", self._settings()))
-        return {"label": self.summary(), "blocks": blocks}
+            blocks += [
+                chart_block("charts", self.charts(), {}),
+                self._table(),
+                self._timeline(),
+                self._settings(),
+            ]
+        return {"label": self._summary(), "blocks": blocks}
 
     def _controls(self) -> list[Json]:
         values = self.values()
@@ -141,7 +131,7 @@ class PlannerApp(SliderApp):
             stepper("sequence", "sequence length", values["sequence"], lengths),
         ]
         for name, (label, stops) in SLIDERS.items():
-            controls.append(stepper(name, label, values[name], [*stops, self._start[name], values[name]]))
+            controls.append(stepper(name, label, values[name], [*stops, self._start[name]]))
         rows = [(row, f"{row}. {layout_name(each)}") for row, each in enumerate(self.layouts, start=1)]
         if rows:
             controls.append(choice("row", "show row", self.row, rows))
@@ -157,16 +147,27 @@ class PlannerApp(SliderApp):
         rounds = min(4, MOST_BOXES // (2 * stages * stages * self.chosen.chunks))
         return self.chosen.shortened(max(1, rounds) * stages)
 
-    def trace_title(self) -> str:
-        drawn = self.trace().schedule.microbatches
-        part = f", with {drawn} of its {self.chosen.microbatches} micro-batches" * (
-            drawn < self.chosen.microbatches
-        )
-        return f"Row {self.row}{part}; a time unit is a second"
+    def _timeline(self) -> Json:
+        trace = self.trace()
+        drawn, whole = trace.schedule.microbatches, self.chosen.microbatches
+        part = f", with {drawn} of its {whole} micro-batches" if drawn < whole else ""
+        title = f"Row {self.row}{part}; a time unit is a second"
+        timeline = timeline_block("timeline", [trace], titles=[title], playable=False)
+        timeline["panels"][0]["note"] = "simulated"  # a shortened step's bubble is not the layout's
+        return timeline
 
     def charts(self) -> list[Chart]:
-        seconds = [each.step_seconds for each in self.layouts]
-        return [self._chart("Step in seconds, estimated", seconds, max(seconds)), self._memory_chart()]
+        return [self._step_chart(), self._memory_chart()]
+
+    def _step_chart(self) -> Chart:
+        seconds = [layout.step_seconds for layout in self.layouts]
+        rows = range(1, len(seconds) + 1)
+        bars = [
+            Bar(row - 0.35, row + 0.35, height, int(row == self.row), f"Row {row}: {height:,.2f}")
+            for row, height in zip(rows, seconds)
+        ]
+        across = numbered("row", rows, MOST_ROWS)
+        return Chart("Step in seconds, estimated", across, from_zero(max(seconds)), bars)
 
     def _memory_chart(self) -> Chart:
         kinds = dict(zip(MEMORY_LABELS, self.chosen.memory))
@@ -178,14 +179,6 @@ class PlannerApp(SliderApp):
         title = f"Row {self.row}: {self.chosen.memory_gb:.0f} GB on its fullest GPU, estimated"
         return Chart(title, across, from_zero(self.plan.cluster.memory_gb), bars)
 
-    def _chart(self, title: str, heights: list[float], top: float) -> Chart:
-        rows = range(1, len(heights) + 1)
-        bars = [
-            Bar(row - 0.35, row + 0.35, height, int(row == self.row), f"Row {row}: {height:,.2f}")
-            for row, height in zip(rows, heights)
-        ]
-        return Chart(title, numbered("row", rows, MOST_ROWS), from_zero(top), bars)
-
     def _table(self) -> Json:
         batch = self.plan.batch
         caption = (
@@ -193,23 +186,29 @@ class PlannerApp(SliderApp):
             f"{batch.sequences:,} sequences of {batch.length:,} tokens a step. "
             f"Row {self.row} fits as {self.chosen.framework} uses memory."
         )
-        rows = {
-            str(row): (str(row), [text(layout) for text in COLUMNS.values()])
-            for row, layout in enumerate(self.layouts, start=1)
-        }
+        rows = {str(row): (str(row), _cells(layout)) for row, layout in enumerate(self.layouts, start=1)}
         return table_block("figures", COLUMNS, rows, caption=caption, chosen=str(self.row))
 
-    def _settings(self) -> list[Json]:
+    def _settings(self) -> Json:
         deepspeed = self.plan.deepspeed_settings(self.row - 1)
         keys = ",\n".join(f'"{key}": {json.dumps(value)}' for key, value in deepspeed["json"].items())
         code = "{\n" + textwrap.indent(keys, "  ") + "\n}\n" + deepspeed["code"]
         flags = "\n".join(self.plan.megatron_flags(self.row - 1))
         environment = self.plan.megatron_environment(self.row - 1)
         exports = [f"First run: export {name}={value}" for name, value in environment.items()]
-        return [
-            section(f"Row {self.row} for Megatron-LM", flags, exports),
-            section(f"Row {self.row} for DeepSpeed", code, deepspeed["notes"]),
-        ]
+        for_megatron = section(f"Row {self.row} for Megatron-LM", flags, exports)
+        for_deepspeed = section(f"Row {self.row} for DeepSpeed", code, deepspeed["notes"])
+        return text_block("settings", [for_megatron, for_deepspeed])
+
+
+def _cells(layout: Layout) -> list[str]:
+    figures = (
+        f"{layout.memory_gb:.1f}",
+        f"{layout.bubble:.1%}",
+        f"{layout.mfu:.1%}",
+        f"{layout.step_seconds:.2f}",
+    )
+    return [layout_name(layout), f"{layout.microbatches} × {layout.microbatch}", *figures]
 
 
 def layout_name(layout: Layout) -> str:

@@ -62,7 +62,7 @@ class PlaygroundApp(App):
 
     def page(self) -> Json:
         blocks = self._explorer.page()["blocks"] if self._explorer else []
-        blocks.append(notes_block("error", [self._error] if self._error else []))
+        blocks.append(notes_block("error", [self._error]))
         if printed := self._printed.getvalue():
             cut = "…" if len(printed) > MOST_PRINTED else ""
             blocks.append(text_block("printed", [section("Printed", printed[:MOST_PRINTED] + cut)]))

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 from ....analysis.serving import Prices, Request, Served, fixed_chunks, simulate_serving
-from ....analysis.trace import Trace
 from ....arguments import require_count
 from ..pages.base import Json, SliderApp, on_slider
 from ..pages.blocks import controls_block, notes_block, slider, stepper, table_block
@@ -33,6 +32,10 @@ class Figures(NamedTuple):
     longest_gap: float
     throughput: float  # tokens of replies in 100 time units
 
+    @classmethod
+    def of(cls, served: Served) -> "Figures":
+        return cls(served.first_tokens[-1], served.longest_gap, 100 * served.throughput)
+
 
 class ServingApp(SliderApp):
     LEGEND = {1: "your chunk size, simulated", 0: "other chunk sizes"}
@@ -50,15 +53,16 @@ class ServingApp(SliderApp):
         return dict(self._values)
 
     def set(self, name: str, value: Any) -> None:
-        if name not in RANGES:
-            raise ValueError(f"There is no control called {name!r}.")
-        self._values[name] = int(on_slider(name, value, *RANGES[name]))
-        self._values["chunk"] = min(self._values["chunk"], self._values["prompt"])
+        if name in RANGES:
+            self._values[name] = int(on_slider(name, value, *RANGES[name]))
+            self._values["chunk"] = min(self._values["chunk"], self._values["prompt"])
+        else:
+            super().set(name, value)
 
     def spec(self) -> Json:
         return {"app": "serving", "arguments": self.values()}
 
-    def _serve(self, chunk: int) -> Served:
+    def serve(self, chunk: int) -> Served:
         """The chats arrive one time unit apart, and the long prompt when they are under way."""
         stages, chats = self._values["stages"], self._values["chats"]
         requests = [Request(arrival, CHAT_PROMPT, CHAT_REPLY) for arrival in range(chats)]
@@ -66,27 +70,12 @@ class ServingApp(SliderApp):
         name = "The whole prompt" if chunk == self._values["prompt"] else f"Chunks of {chunk}"
         return simulate_serving(fixed_chunks(chunk), requests, stages, PRICES, name)
 
-    def figures(self, chunk: int) -> Figures:
-        served = self._serve(chunk)
-        return Figures(served.first_tokens[-1], served.longest_gap, 100 * served.throughput)
-
-    def _sizes(self) -> list[int]:
-        prompt = self._values["prompt"]
-        return sorted({*(size for size in SIZES if size < prompt), self._values["chunk"], prompt})
-
-    def _compared(self) -> list[int]:
-        """The chosen chunk size and the whole prompt, which may be the same."""
-        return sorted({self._values["chunk"], self._values["prompt"]})
-
-    def traces(self) -> list[Trace]:
-        return [self._serve(size).trace for size in self._compared()]
-
-    def charts(self) -> list[Chart]:
-        sizes = self._sizes()
+    def _charts(self, runs: dict[int, Served]) -> list[Chart]:
+        sizes = list(runs)
         ticks = [(place, str(size)) for place, size in enumerate(sizes)]
         across = Axis(-0.5, len(sizes) - 0.5, ticks[::-2][::-1], "chunk")  # every other, to fit
         charts = []
-        for title, heights in zip(TITLES, zip(*map(self.figures, sizes))):
+        for title, heights in zip(TITLES, zip(*map(Figures.of, runs.values()))):
             dots = [
                 Dot(place, height, int(size == self._values["chunk"]), f"Chunks of {size}: {height:.1f}")
                 for place, (size, height) in enumerate(zip(sizes, heights))
@@ -97,26 +86,30 @@ class ServingApp(SliderApp):
 
     def page(self) -> Json:
         values = self._values
+        chunk, prompt = values["chunk"], values["prompt"]
+        sizes = sorted({*(size for size in SIZES if size < prompt), chunk, prompt})
+        runs = {size: self.serve(size) for size in sizes}
+        compared = [runs[size] for size in sizes if size in (chunk, prompt)]
         controls = [
             slider("stages", "stages, S", values["stages"], *RANGES["stages"]),
-            stepper("chunk", "chunk size", values["chunk"], self._sizes()),
-            stepper("prompt", "long prompt", values["prompt"], SIZES[SIZES.index(RANGES["prompt"][0]) :]),
+            stepper("chunk", "chunk size", chunk, sizes),
+            stepper("prompt", "long prompt", prompt, SIZES[SIZES.index(RANGES["prompt"][0]) :]),
             slider("chats", "chats", values["chats"], *RANGES["chats"]),
         ]
         blocks = [
             controls_block("controls", controls),
-            notes_block("notes", filter(None, [self.refusal])),
-            chart_block("trade", self.charts(), self.LEGEND),
-            serving_timeline_block("timeline", [self._serve(size) for size in self._compared()]),
-            self._table(),
+            notes_block("notes", [self.refusal]),
+            chart_block("trade", self._charts(runs), self.LEGEND),
+            serving_timeline_block("timeline", compared),
+            _table(compared),
         ]
         label = "A simulated server: latency and throughput for each chunk size, above its timeline."
         return {"label": label, "blocks": blocks}
 
-    def _table(self) -> Json:
-        by_figure = zip(*map(self.figures, self._compared()))
-        rows = {
-            name: (heading, [f"{figure:.1f}" for figure in figures])
-            for name, heading, figures in zip(Figures._fields, HEADINGS, by_figure)
-        }
-        return table_block("figures", [trace.name for trace in self.traces()], rows, caption=CAPTION)
+
+def _table(runs: list[Served]) -> Json:
+    rows = {
+        name: (heading, [f"{figure:.1f}" for figure in figures])
+        for name, heading, figures in zip(Figures._fields, HEADINGS, zip(*map(Figures.of, runs)))
+    }
+    return table_block("figures", [served.trace.name for served in runs], rows, caption=CAPTION)

@@ -19,4 +19,4 @@ class ServingExplorer(SliderWidget):
 
     @property
     def figures(self) -> Figures:
-        return self.app.figures(self.app.values()["chunk"])
+        return Figures.of(self.app.serve(self.app.values()["chunk"]))
