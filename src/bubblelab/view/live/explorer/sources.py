@@ -3,6 +3,7 @@
 import inspect
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from ....schedules.actions import ScheduleError
 from ....schedules.catalog import lookup, schedule, title
@@ -10,16 +11,14 @@ from ....schedules.schedule import Cell, Schedule
 
 Function = Callable[..., Schedule | Iterable[Iterable[Cell]]]
 Source = str | Schedule | Function
+Arguments = tuple[tuple[int, ...], dict[str, int]]  # by place, and by name
 
 SIGNATURE = "(stages, microbatches) or (stages, microbatches, chunks)"
 
 
 def require_source(source: Source) -> None:
     if callable(source):
-        if not _accepts(source, 2) and not takes_chunks(source):
-            raise ValueError(
-                f"{name_of(source)} must take {SIGNATURE}; it takes {inspect.signature(source)}."
-            )
+        _arguments(source, 1, 1, 1)  # it refuses a signature that no call suits
     elif isinstance(source, str):
         lookup(source)
     elif not isinstance(source, Schedule):
@@ -36,12 +35,13 @@ def name_of(source: Source) -> str:
 
 
 def takes_chunks(source: Source) -> bool:
-    """Is v this source's to choose? A third parameter with a default counts only under the name of v."""
+    """Is v this source's to choose?"""
     if isinstance(source, str):
         return lookup(source).usual_chunks is None
     if isinstance(source, Schedule):
         return False
-    return _accepts(source, 2, "chunks") or _accepts(source, 2, "v") or _needs_three(source)
+    by_place, by_name = _arguments(source, 1, 1, 1)
+    return len(by_place) + len(by_name) == 3
 
 
 def build(source: Source, stages: int, microbatches: int, chunks: int) -> Schedule:
@@ -51,7 +51,8 @@ def build(source: Source, stages: int, microbatches: int, chunks: int) -> Schedu
     if isinstance(source, Schedule):
         return source
     try:
-        made = _call(source, stages, microbatches, chunks)
+        by_place, by_name = _arguments(source, stages, microbatches, chunks)
+        made = source(*by_place, **by_name)
         rows = made.rows if isinstance(made, Schedule) else made
         if isinstance(rows, str) or not isinstance(rows, Iterable):
             raise ScheduleError(f"It must return a Schedule, or a row for each rank; got {made!r:.60}.")
@@ -60,26 +61,19 @@ def build(source: Source, stages: int, microbatches: int, chunks: int) -> Schedu
         raise ScheduleError(_describe(error)) from error
 
 
-def _call(function: Function, stages: int, microbatches: int, chunks: int) -> object:
-    for name in ("chunks", "v"):
-        if _accepts(function, 2, name):
-            return function(stages, microbatches, **{name: chunks})
-    if _needs_three(function):
-        return function(stages, microbatches, chunks)
-    return function(stages, microbatches)
-
-
-def _needs_three(function: Function) -> bool:
-    return _accepts(function, 3) and not _accepts(function, 2)
-
-
-def _accepts(function: Function, count: int, *keywords: str) -> bool:
+def _arguments(function: Function, stages: int, microbatches: int, chunks: int) -> Arguments:
+    """How to call it. A third parameter with a default counts only under the name of v."""
     signature = inspect.signature(function)
-    try:
-        signature.bind(*range(count), **dict.fromkeys(keywords))
-    except TypeError:
-        return False
-    return all(keyword in signature.parameters for keyword in keywords)
+    size = stages, microbatches
+    calls: list[Arguments] = [
+        (size, {name: chunks}) for name in ("chunks", "v") if name in signature.parameters
+    ]
+    calls += [(size, {}), ((*size, chunks), {})]
+    for by_place, by_name in calls:
+        with suppress(TypeError):
+            signature.bind(*by_place, **by_name)
+            return by_place, by_name
+    raise ValueError(f"{name_of(function)} must take {SIGNATURE}; it takes {signature}.")
 
 
 def _describe(error: BaseException) -> str:
