@@ -20,7 +20,7 @@
 /** @type {Zoom} */
 export const WHOLE = { from: 0, to: 1 };
 export const TITLE_HEIGHT = 21;
-export const THINNEST = 2; // an action that takes no time is still drawn
+const THINNEST = 2; // an action that takes no time is still drawn
 const AXIS_HEIGHT = 22;
 const NARROW = 480;
 const CLOSEST = 1e-4;
@@ -54,7 +54,7 @@ export function xOf(layout, time) {
 }
 
 /** @param {Layout} layout @param {number} x */
-export function timeAt(layout, x) {
+function timeAt(layout, x) {
   return layout.from + ((x - layout.left) / (layout.right - layout.left)) * (layout.to - layout.from);
 }
 
@@ -77,7 +77,7 @@ export function rectOf(layout, item) {
 }
 
 /** @param {Layout} layout @param {number} y @returns {{panel: number, rank: number} | null} */
-export function rowAt(layout, y) {
+function rowAt(layout, y) {
   const panel = layout.panels.findIndex(({ top, height }) => top <= y && y < top + height);
   if (panel < 0) return null;
   const { top, row } = layout.panels[panel];
