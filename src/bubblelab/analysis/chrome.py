@@ -2,10 +2,10 @@
 
 import json
 
+from ..schedules.actions import KIND_NAMES
 from .trace_data import TraceData, require_trace
 
 FORMAT = 1
-MEANINGS = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
 
 
 def to_chrome_json(trace: TraceData) -> str:
@@ -27,7 +27,7 @@ def to_chrome_json(trace: TraceData) -> str:
             add("C", "activations held", rank, time, args={"chunks": level})
     for rank, action, start, end in trace.events:
         length = microseconds(end) - microseconds(start)
-        meaning = MEANINGS[action.kind]
+        meaning = KIND_NAMES[action.kind]
         add("X", str(action), rank, start, dur=length, end=float(end), cat=meaning, args=action._asdict())
     for number, (source, target, action, start, end, size) in enumerate(trace.transfers):
         # Transfers may overlap, which only asynchronous slices can.

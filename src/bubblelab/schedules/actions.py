@@ -7,6 +7,7 @@
 from typing import NamedTuple
 
 KINDS = ("F", "B", "I", "W")
+KIND_NAMES = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
 
 
 class Action(NamedTuple):

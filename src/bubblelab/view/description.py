@@ -12,8 +12,8 @@ from typing import Any
 
 from ..analysis.causes import producers
 from ..analysis.trace import Event, Trace
-from ..schedules.actions import KINDS, Action
-from .palette import CLEAR, KIND_NAMES, css, ink_on, shade
+from ..schedules.actions import KIND_NAMES, KINDS, Action
+from .palette import CLEAR, css, ink_on, shade
 
 Json = dict[str, Any]
 Fault = tuple[int, Action]

@@ -18,7 +18,6 @@ CLEAR = "#00000000"
 
 HUES = {"F": BLUE, "B": ORANGE, "I": ORANGE, "W": GREEN}
 CYCLE = (BLUE, ORANGE, GREEN, PINK, SKY, RED, INK)
-KIND_NAMES = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
 
 
 def shade(kind: str, chunk: int = 0, chunks: int = 1) -> Colour:

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from ...schedules.catalog import CATALOG, schedule
 from ...schedules.dependencies import Order, runnable_order
-from ...schedules.pairs import Pairs, overlapped_pairs
+from ...schedules.pairs import Pairs
 from ...schedules.schedule import Schedule
 from ..costs import Costs
 from ..simulation import as_tasks, durations_of
@@ -95,5 +95,5 @@ def _makespan(stages: Stages, costs: Costs, microbatches: int) -> float:
 @lru_cache(maxsize=64)
 def _ordered(name: str, size: tuple[int, int, int], has_pairs: bool) -> tuple[Schedule, Order, Pairs]:
     rows = schedule(name, *size)
-    pairs = overlapped_pairs(rows) if has_pairs else {}
+    pairs = rows.pairs if has_pairs else {}
     return rows, runnable_order(rows, pairs), pairs

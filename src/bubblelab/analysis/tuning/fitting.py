@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from ...schedules.memory import fullest_moments
 from ...schedules.schedule import Schedule
-from ...schedules.validation import require_backwards, validated_order
+from ...schedules.validation import validated_order
 from ..simulation import time_order
 from ..trace import Trace
 from .profile import Profile
@@ -24,7 +24,6 @@ class Fitting:
         self.limit = math.inf if limit is None else limit
         self.copies = copies  # of each trained weight: its gradient and the optimizer's state
         self.order = validated_order(schedule)
-        require_backwards(schedule)
         self.counts = Counter((action.stage, action.kind) for row in schedule.rows for action in row)
         self.own_stages = [sorted({action.stage for action in row}) for row in schedule.rows]
         self.in_flight = [fullest_moments(row) for row in schedule.rows]
