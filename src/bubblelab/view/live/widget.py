@@ -14,7 +14,7 @@ from PIL import Image
 from traitlets import Dict, Unicode
 
 from ..figure import WIDTH, bundle
-from .pages.base import App, Json, SliderApp
+from .pages.base import App, Json
 from .pages.blocks import notes_block
 from .stills import still
 
@@ -54,6 +54,11 @@ class LiveWidget(anywidget.AnyWidget):
         super().__init__(_page=json.dumps(app.page()))
         app.redraw = self.redraw
         self.on_msg(self._receive)
+
+    @property
+    def controls(self) -> dict[str, "Control"]:
+        """`widget.controls["stages"].value = 8` moves a control from Python."""
+        return {name: Control(self, name) for name in self.app.values()}
 
     def handle(self, name: str, value: Any = None) -> None:
         """Do what the page's control called `name` does."""
@@ -113,19 +118,9 @@ class LiveWidget(anywidget.AnyWidget):
         return f"<{type(self).__name__}: run this cell in JupyterLab to use it>"
 
 
-class SliderWidget(LiveWidget):
-    """`widget.controls["stages"].value = 8` moves a control from Python."""
-
-    app: SliderApp
-
-    @property
-    def controls(self) -> dict[str, "Control"]:
-        return {name: Control(self, name) for name in self.app.values()}
-
-
 @dataclass
 class Control:
-    widget: SliderWidget
+    widget: LiveWidget
     name: str
 
     @property

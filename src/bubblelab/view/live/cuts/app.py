@@ -14,7 +14,7 @@ from ....schedules.catalog import schedule
 from ....schedules.generators import even_ranges
 from ....schedules.schedule import Schedule
 from ..explorer.setting import RANGES
-from ..pages.base import Json, SliderApp, on_slider
+from ..pages.base import App, Json, on_slider
 from ..pages.blocks import button, controls_block, notes_block, slider, table_block
 from ..pages.charts import Bar, Chart, chart_block, from_zero, numbered
 from ..pages.timeline import timeline_block
@@ -23,7 +23,7 @@ MOST_STAGES = 8  # each cut has a slider, and they must fit on a screen with the
 MOST_MICROBATCHES = int(RANGES["microbatches"].high)
 
 
-class CutsApp(SliderApp):
+class CutsApp(App):
     LEGEND = {1: "layers of the slowest stage", 0: "other layers"}
 
     def __init__(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ..widget import SliderWidget
+from ..widget import LiveWidget
 from .app import CutsApp
 
 
@@ -17,7 +17,7 @@ def explore_cuts(
     return CutExplorer(CutsApp(times, stages, microbatches, cuts))
 
 
-class CutExplorer(SliderWidget):
+class CutExplorer(LiveWidget):
     app: CutsApp
 
     @property

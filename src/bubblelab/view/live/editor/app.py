@@ -42,7 +42,9 @@ class EditorApp(App):
 
     may_split = True
 
-    def __init__(self, start: Schedule, costs: Costs | None = None, cap: float | None = None) -> None:
+    def __init__(
+        self, start: Schedule, costs: Costs | None = None, cap: float | None = None, edited: str = ""
+    ) -> None:
         _require_editable(start)
         require_positive("max_activations", cap)
         self.start = start
@@ -54,6 +56,8 @@ class EditorApp(App):
         self.schedule = start
         self.past: list[Schedule] = []
         self.undone: list[Schedule] = []
+        if edited:
+            self.handle("paste", edited)
 
     @property
     def trace(self) -> Trace | None:
@@ -191,14 +195,12 @@ class EditorApp(App):
 class PuzzleApp(EditorApp):
     """The editor, under a goal and above a verdict."""
 
-    def __init__(self, number: int, edited: str | None = None) -> None:
+    def __init__(self, number: int, edited: str = "") -> None:
         self.puzzle = puzzles.lookup(number)
         self.number = int(number)
         self.heading = f"Puzzle {number}: {self.puzzle.title}"
         self.may_split = self.puzzle.may_split
-        super().__init__(self.puzzle.start, self.puzzle.costs, self.puzzle.cap)
-        if edited:
-            self.handle("paste", edited)
+        super().__init__(self.puzzle.start, self.puzzle.costs, self.puzzle.cap, edited)
 
     @property
     def solved(self) -> bool:
@@ -227,10 +229,7 @@ class PuzzleApp(EditorApp):
 
 def open_editor(start: str, name: str, costs: Json, cap: float | None, edited: str = "") -> EditorApp:
     """The app that a spec's arguments describe."""
-    editor = EditorApp(Schedule.from_csv(start, name), Costs(**costs), cap)
-    if edited:
-        editor.handle("paste", edited)
-    return editor
+    return EditorApp(Schedule.from_csv(start, name), Costs(**costs), cap, edited)
 
 
 def _require_editable(schedule: Schedule) -> None:

@@ -8,7 +8,7 @@ from ....analysis.costs import Costs
 from ....analysis.trace import Trace
 from ....schedules.catalog import CATALOG
 from ....schedules.schedule import Schedule
-from ..pages.base import Json, SliderApp, on_slider
+from ..pages.base import App, Json, on_slider
 from ..pages.blocks import button, choice, controls_block, notes_block, slider
 from ..pages.charts import chart_block
 from ..pages.timeline import timeline_block
@@ -23,7 +23,7 @@ NEEDS_THE_COURSE = "Real processes need the installed course: run bl.explore() t
 Run = Callable[[Schedule, Costs], Trace]
 
 
-class ExplorerApp(SliderApp):
+class ExplorerApp(App):
     """`run(schedule, pace)` takes one paced step on real processes, with `pace` in seconds."""
 
     def __init__(

@@ -1,11 +1,11 @@
 """The explorer's app as a widget."""
 
-from ..widget import SliderWidget
+from ..widget import LiveWidget
 from .app import ExplorerApp
 from .setting import Setting
 
 
-class Explorer(SliderWidget):
+class Explorer(LiveWidget):
     app: ExplorerApp
 
     @property

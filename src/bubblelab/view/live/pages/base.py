@@ -32,17 +32,13 @@ class App(ABC):
         """Move a control or press a button. Raises ValueError for a name or a value that it does not have."""
         raise ValueError(f"There is no control called {name!r}.")
 
+    def values(self) -> dict[str, Any]:
+        """The value of each slider and dropdown, by its name."""
+        return {}
+
     def spec(self) -> Json | None:
         """What `open_app` needs to make this app again, or None where JSON cannot say it."""
         return None
-
-
-class SliderApp(App):
-    """An app whose state is the values of its controls."""
-
-    @abstractmethod
-    def values(self) -> dict[str, Any]:
-        """The value of each control, by its name."""
 
 
 def on_slider(name: str, value: object, low: float, high: float) -> float:

@@ -12,7 +12,7 @@ from ....analysis.planner.layout import Layout
 from ....analysis.planner.model import Model
 from ....analysis.planner.presets import PRESETS
 from ....analysis.trace import Trace
-from ..pages.base import Json, SliderApp, on_slider
+from ..pages.base import App, Json, on_slider
 from ..pages.blocks import choice, controls_block, notes_block, section, stepper, table_block, text_block
 from ..pages.charts import Axis, Bar, Chart, chart_block, from_zero, numbered
 from ..pages.timeline import timeline_block
@@ -35,7 +35,7 @@ SLIDERS: dict[str, tuple[str, Sequence[float]]] = {
 COLUMNS = ("layout", "M × size", "GB on a GPU", "bubble", "MFU", "step, s")
 
 
-class PlannerApp(SliderApp):
+class PlannerApp(App):
     """`model` is a preset's name, a Model, or a Model's fields. `machines` are further fields of Cluster."""
 
     def __init__(

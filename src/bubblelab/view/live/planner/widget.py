@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ....analysis.planner import Plan, as_model
-from ..widget import SliderWidget
+from ..widget import LiveWidget
 from .app import PlannerApp
 
 
@@ -18,7 +18,7 @@ def explore_plan(
     return PlanExplorer(PlannerApp(as_model(model), gpus, gpu=gpu))
 
 
-class PlanExplorer(SliderWidget):
+class PlanExplorer(LiveWidget):
     app: PlannerApp
     in_still = ("chart", "table", "timeline")
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ....analysis.serving import Prices, Request, Served, fixed_chunks, simulate_serving
 from ....arguments import require_count
-from ..pages.base import Json, SliderApp, on_slider
+from ..pages.base import App, Json, on_slider
 from ..pages.blocks import controls_block, notes_block, slider, stepper, table_block
 from ..pages.charts import Axis, Chart, Dot, Line, chart_block, from_zero
 from .timeline import serving_timeline_block
@@ -37,7 +37,7 @@ class Figures(NamedTuple):
         return cls(served.first_tokens[-1], served.longest_gap, 100 * served.throughput)
 
 
-class ServingApp(SliderApp):
+class ServingApp(App):
     LEGEND = {1: "your chunk size, simulated", 0: "other chunk sizes"}
 
     def __init__(self, stages: int = 4, chunk: int = 128, prompt: int = 1024, chats: int = 4) -> None:

@@ -1,6 +1,6 @@
 """`bl.explore_serving()`: the app in which the learner trades latency for throughput, as a widget."""
 
-from ..widget import SliderWidget
+from ..widget import LiveWidget
 from .app import Figures, ServingApp
 
 
@@ -14,7 +14,7 @@ def explore_serving(
     return ServingExplorer(ServingApp(stages, chunk, prompt, chats))
 
 
-class ServingExplorer(SliderWidget):
+class ServingExplorer(LiveWidget):
     app: ServingApp
 
     @property
