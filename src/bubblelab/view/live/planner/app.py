@@ -2,7 +2,7 @@
 
 import json
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -32,7 +32,15 @@ SLIDERS: dict[str, tuple[str, Sequence[float]]] = {
     "network_gb_s": ("network, GB/s", [0.1, 0.25, 0.5, 1, 2.5, 5, 12.5, 25, 50, 100, 300]),
 }
 
-COLUMNS = ("layout", "M × size", "GB on a GPU", "bubble", "MFU", "step, s")
+# Each column's heading, and its text.
+COLUMNS: dict[str, Callable[[Layout], str]] = {
+    "layout": lambda each: layout_name(each),
+    "M × size": lambda each: f"{each.microbatches} × {each.microbatch}",
+    "GB on a GPU": lambda each: f"{each.memory_gb:.1f}",
+    "bubble": lambda each: f"{each.bubble:.1%}",
+    "MFU": lambda each: f"{each.mfu:.1%}",
+    "step, s": lambda each: f"{each.step_seconds:.2f}",
+}
 
 
 class PlannerApp(App):
@@ -113,12 +121,8 @@ class PlannerApp(App):
         notes = [self.refusal, *self.plan.model.notes, self.plan.reason]
         blocks = [controls_block("controls", self._controls()), notes_block("notes", notes)]
         if self.layouts:
-            blocks += [
-                chart_block("charts", self.charts(), {}),
-                self._table(),
-                self._timeline(),
-                self._settings(),
-            ]
+            blocks.append(chart_block("charts", self.charts(), {}))
+            blocks += [self._table(), self._timeline(), self._settings()]
         return {"label": self._summary(), "blocks": blocks}
 
     def _controls(self) -> list[Json]:
@@ -186,7 +190,10 @@ class PlannerApp(App):
             f"{batch.sequences:,} sequences of {batch.length:,} tokens a step. "
             f"Row {self.row} fits as {self.chosen.framework} uses memory."
         )
-        rows = {str(row): (str(row), _cells(layout)) for row, layout in enumerate(self.layouts, start=1)}
+        rows = {
+            str(row): (str(row), [text(layout) for text in COLUMNS.values()])
+            for row, layout in enumerate(self.layouts, start=1)
+        }
         return table_block("figures", COLUMNS, rows, caption=caption, chosen=str(self.row))
 
     def _settings(self) -> Json:
@@ -199,16 +206,6 @@ class PlannerApp(App):
         for_megatron = section(f"Row {self.row} for Megatron-LM", flags, exports)
         for_deepspeed = section(f"Row {self.row} for DeepSpeed", code, deepspeed["notes"])
         return text_block("settings", [for_megatron, for_deepspeed])
-
-
-def _cells(layout: Layout) -> list[str]:
-    figures = (
-        f"{layout.memory_gb:.1f}",
-        f"{layout.bubble:.1%}",
-        f"{layout.mfu:.1%}",
-        f"{layout.step_seconds:.2f}",
-    )
-    return [layout_name(layout), f"{layout.microbatches} × {layout.microbatch}", *figures]
 
 
 def layout_name(layout: Layout) -> str:
