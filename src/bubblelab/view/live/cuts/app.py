@@ -14,7 +14,7 @@ from ....schedules.catalog import schedule
 from ....schedules.generators import even_ranges
 from ....schedules.schedule import Schedule
 from ..explorer.setting import RANGES
-from ..pages.base import Json, SliderApp, on_slider
+from ..pages.base import App, Json, on_slider
 from ..pages.blocks import button, controls_block, notes_block, slider, table_block
 from ..pages.charts import Bar, Chart, chart_block, from_zero, numbered
 from ..pages.timeline import timeline_block
@@ -23,7 +23,7 @@ MOST_STAGES = 8  # each cut has a slider, and they must fit on a screen with the
 MOST_MICROBATCHES = int(RANGES["microbatches"].high)
 
 
-class CutsApp(SliderApp):
+class CutsApp(App):
     LEGEND = {1: "layers of the slowest stage", 0: "other layers"}
 
     def __init__(
@@ -62,7 +62,7 @@ class CutsApp(SliderApp):
         elif name in self.values():
             self._drag(int(name.removeprefix("cut-")), value)
         else:
-            raise ValueError(f"There is no control called {name!r}.")
+            super().set(name, value)
 
     def _drag(self, moved: int, value: object) -> None:
         """A cut pushes its neighbours along, and stops where a stage would be left with no layer."""
@@ -114,13 +114,13 @@ class CutsApp(SliderApp):
         blocks = [
             controls_block("controls", controls),
             controls_block("cuts", cuts, wide=True),
-            notes_block("notes", filter(None, [self.refusal])),
+            notes_block("notes", [self.refusal]),
             chart_block("layers", [self.chart()], self.LEGEND),
             timeline_block("timeline", steps, playable=False),
             self._table(steps),
         ]
         label = f"Each layer's time, cut at {self.cuts}, above its simulated 1F1B step and the uniform cut's."
-        return {"name": "cuts", "label": label, "blocks": blocks}
+        return {"label": label, "blocks": blocks}
 
     def _table(self, steps: list[Trace]) -> Json:
         """A column for each choice of cuts."""

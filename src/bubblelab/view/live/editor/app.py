@@ -13,7 +13,7 @@ import math
 import zlib
 from dataclasses import asdict
 
-from ....analysis.costs import Costs
+from ....analysis.costs import Costs, require_costs
 from ....analysis.simulation import simulate
 from ....analysis.trace import Trace
 from ....arguments import require_count, require_positive
@@ -42,7 +42,9 @@ class EditorApp(App):
 
     may_split = True
 
-    def __init__(self, start: Schedule, costs: Costs | None = None, cap: float | None = None) -> None:
+    def __init__(
+        self, start: Schedule, costs: Costs | None = None, cap: float | None = None, edited: str = ""
+    ) -> None:
         _require_editable(start)
         require_positive("max_activations", cap)
         self.start = start
@@ -54,7 +56,8 @@ class EditorApp(App):
         self.schedule = start
         self.past: list[Schedule] = []
         self.undone: list[Schedule] = []
-        self.refusal: str | None = None
+        if edited:
+            self.handle("paste", edited)
 
     @property
     def trace(self) -> Trace | None:
@@ -64,17 +67,13 @@ class EditorApp(App):
     def _timed(self, schedule: Schedule) -> Trace | None:
         return None if stalls(schedule) else simulate(schedule, self.costs)
 
-    def handle(self, name: str, value: object) -> None:
-        self.refusal = None
+    def set(self, name: str, value: object) -> None:
         if name == "undo":
             self._step(self.past, self.undone)
         elif name == "redo":
             self._step(self.undone, self.past)
         else:
-            try:
-                self._become(self._after(name, value))
-            except ValueError as error:
-                self.refusal = str(error)
+            self._become(self._after(name, value))
 
     def _step(self, source: list[Schedule], target: list[Schedule]) -> None:
         if source:
@@ -134,12 +133,11 @@ class EditorApp(App):
         return pasted
 
     def page(self) -> Json:
-        trace = self.trace
         label = f"An editor for the schedule {title(self.start.name)}."
-        return {"name": "editor", "label": label, "blocks": self._blocks(trace)}
+        return {"label": label, "blocks": self._blocks(self.trace)}
 
     def _blocks(self, trace: Trace | None) -> list[Json]:
-        notes = [self.refusal] if self.refusal else []
+        notes = [self.refusal]
         if trace:
             over = self._over_cap()
             board = running_board(trace, over)
@@ -197,14 +195,12 @@ class EditorApp(App):
 class PuzzleApp(EditorApp):
     """The editor, under a goal and above a verdict."""
 
-    def __init__(self, number: int, edited: str | None = None) -> None:
+    def __init__(self, number: int, edited: str = "") -> None:
         self.puzzle = puzzles.lookup(number)
         self.number = int(number)
         self.heading = f"Puzzle {number}: {self.puzzle.title}"
         self.may_split = self.puzzle.may_split
-        super().__init__(self.puzzle.start, self.puzzle.costs, self.puzzle.cap)
-        if edited:
-            self.handle("paste", edited)
+        super().__init__(self.puzzle.start, self.puzzle.costs, self.puzzle.cap, edited)
 
     @property
     def solved(self) -> bool:
@@ -225,7 +221,7 @@ class PuzzleApp(EditorApp):
             notes,
             figures,
         ]
-        return {"name": "puzzle", "label": f"{self.heading}.", "blocks": blocks}
+        return {"label": f"{self.heading}.", "blocks": blocks}
 
     def spec(self) -> Json:
         return {"app": "puzzle", "arguments": {"number": self.number} | self._edits()}
@@ -233,10 +229,7 @@ class PuzzleApp(EditorApp):
 
 def open_editor(start: str, name: str, costs: Json, cap: float | None, edited: str = "") -> EditorApp:
     """The app that a spec's arguments describe."""
-    editor = EditorApp(Schedule.from_csv(start, name), Costs(**costs), cap)
-    if edited:
-        editor.handle("paste", edited)
-    return editor
+    return EditorApp(Schedule.from_csv(start, name), Costs(**costs), cap, edited)
 
 
 def _require_editable(schedule: Schedule) -> None:
@@ -263,9 +256,7 @@ def _require_whole_step(schedule: Schedule) -> None:
 
 def _plain(costs: Costs | None) -> Costs:
     """The same costs in numbers that JSON has, which are neither fractions nor infinite."""
-    if not isinstance(costs, Costs | None):
-        raise ValueError(f"Expected costs such as bl.Costs(forward=1, backward=2); got {costs!r:.60}.")
-    fields = json.loads(json.dumps(asdict(costs or Costs()), default=float))
+    fields = json.loads(json.dumps(asdict(require_costs(costs)), default=float))
     return Costs(**{name: value for name, value in fields.items() if value != math.inf})
 
 

@@ -8,7 +8,7 @@ from ....analysis.costs import Costs
 from ....analysis.trace import Trace
 from ....schedules.catalog import CATALOG
 from ....schedules.schedule import Schedule
-from ..pages.base import Json, SliderApp, on_slider
+from ..pages.base import App, Json, on_slider
 from ..pages.blocks import button, choice, controls_block, notes_block, slider
 from ..pages.charts import chart_block
 from ..pages.timeline import timeline_block
@@ -23,7 +23,7 @@ NEEDS_THE_COURSE = "Real processes need the installed course: run bl.explore() t
 Run = Callable[[Schedule, Costs], Trace]
 
 
-class ExplorerApp(SliderApp):
+class ExplorerApp(App):
     """`run(schedule, pace)` takes one paced step on real processes, with `pace` in seconds."""
 
     def __init__(
@@ -127,13 +127,13 @@ class ExplorerApp(SliderApp):
         }
 
     def page(self) -> Json:
-        notes = filter(None, [self.refusal, *self._notes])
+        notes = [self.refusal, *self._notes]
         blocks = [controls_block("controls", self._controls()), notes_block("notes", notes)]
         if self.outcomes:
             # The charts are short, so they come first: on a small screen they stay in view with the sliders.
             blocks += [*self._charts(), *self._timeline(), figures_table(self.outcomes, self._panels)]
         shown = " and ".join(outcome.title for outcome in self.outcomes) or "no schedule"
-        return {"name": "explorer", "label": f"The explorer, showing {shown}.", "blocks": blocks}
+        return {"label": f"The explorer, showing {shown}.", "blocks": blocks}
 
     def _charts(self) -> list[Json]:
         charts = [draw(self.outcomes) for name, draw in CHARTS.items() if name in self._panels]

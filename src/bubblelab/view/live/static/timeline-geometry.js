@@ -1,7 +1,6 @@
 // Where everything is, in CSS pixels, and what lies under a point.
 
-/** @typedef {import("./timeline-model.js").Model} Model */
-/** @typedef {import("./timeline-model.js").Item} Item */
+/** @import { Item, Model } from "./timeline-model.js" */
 
 /** The part of the step in view, as shares of the whole. @typedef {{from: number, to: number}} Zoom */
 /** @typedef {{x: number, y: number, width: number, height: number}} Rect */
@@ -21,13 +20,13 @@
 /** @type {Zoom} */
 export const WHOLE = { from: 0, to: 1 };
 export const TITLE_HEIGHT = 21;
-export const THINNEST = 2; // an action that takes no time is still drawn
+const THINNEST = 2; // an action that takes no time is still drawn
 const AXIS_HEIGHT = 22;
 const NARROW = 480;
 const CLOSEST = 1e-4;
 
 /** @param {Model} model @param {number} width @param {Zoom} zoom @param {number} tallestRow @returns {Layout} */
-export function layOut(model, width, zoom = WHOLE, tallestRow = model.panels.length > 1 ? 20 : 26) {
+export function layOut(model, width, zoom, tallestRow = model.panels.length > 1 ? 20 : 26) {
   const gauges = width < NARROW ? 44 : 84;
   let bottom = 0;
   const panels = model.panels.map(({ data }) => {
@@ -55,7 +54,7 @@ export function xOf(layout, time) {
 }
 
 /** @param {Layout} layout @param {number} x */
-export function timeAt(layout, x) {
+function timeAt(layout, x) {
   return layout.from + ((x - layout.left) / (layout.right - layout.left)) * (layout.to - layout.from);
 }
 
@@ -78,7 +77,7 @@ export function rectOf(layout, item) {
 }
 
 /** @param {Layout} layout @param {number} y @returns {{panel: number, rank: number} | null} */
-export function rowAt(layout, y) {
+function rowAt(layout, y) {
   const panel = layout.panels.findIndex(({ top, height }) => top <= y && y < top + height);
   if (panel < 0) return null;
   const { top, row } = layout.panels[panel];
