@@ -199,3 +199,23 @@ def test_a_puzzles_still_carries_its_goal(number):
     _, metadata = widget._repr_mimebundle_()
     assert widget.app.puzzle.goal in metadata["image/png"]["alt"]
     assert metadata["bubblelab"] == {"app": "puzzle", "arguments": {"number": number}}
+
+
+def test_an_edit_parts_only_the_pair_that_it_touches():
+    start, costs = bl.schedule("interleaved_overlap", 2, 4, 2), bl.Costs(overlapped=2)
+    editor = EditorApp(start, costs)
+    editor.handle("split", "0B3")
+    assert editor.schedule.pairs == start.pairs
+    assert editor.trace.makespan == bl.simulate(start, costs).makespan
+    forward, backward = next(iter(start.pairs.items()))
+    editor.handle("split", str(backward))
+    assert editor.schedule.pairs.keys() == start.pairs.keys() - {forward}
+    assert EditorApp(start, costs, edited=editor.schedule.to_csv()).schedule.pairs == editor.schedule.pairs
+
+
+def test_a_move_that_only_a_pair_deadlocks_is_refused():
+    start = bl.schedule("interleaved_overlap", 2, 4, 2)
+    editor = EditorApp(start, bl.Costs(overlapped=2))
+    editor.handle("move", {"action": "2B0", "place": 9})
+    assert "the pair of 1F3 and 1B0 never gets both inputs" in notes(editor)[0]
+    assert editor.schedule is start and not editor.past

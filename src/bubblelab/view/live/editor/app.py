@@ -11,7 +11,7 @@
 import json
 import math
 import zlib
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from ....analysis.costs import Costs, require_costs
 from ....analysis.simulation import simulate
@@ -83,10 +83,12 @@ class EditorApp(App):
     def _become(self, schedule: Schedule) -> None:
         if schedule == self.schedule:
             return
+        if schedule.pairs and not stalls(schedule):
+            validate_training(schedule)  # the picture cannot show a deadlock that only a pair makes
         self.past.append(self.schedule)
         self.undone.clear()
-        edited = Schedule(schedule.rows, f"{title(self.start.name).removesuffix(' (edited)')} (edited)")
-        self.schedule = self.start if schedule == self.start else edited
+        name = f"{title(self.start.name).removesuffix(' (edited)')} (edited)"
+        self.schedule = self.start if schedule == self.start else replace(schedule, name=name)
 
     def _after(self, event: str, value: object) -> Schedule:
         if event == "reset":
@@ -102,7 +104,7 @@ class EditorApp(App):
             row = self._reshaped(self.schedule.rows[rank], action, event)
         else:
             raise ValueError(f"The editor cannot {event!r:.20} with {value!r:.40}.")
-        return Schedule(row if other == rank else old for other, old in enumerate(self.schedule.rows))
+        return edits.with_row(self.schedule, rank, row)
 
     def _find(self, name: object) -> tuple[int, Action]:
         action = parse_action(str(name))

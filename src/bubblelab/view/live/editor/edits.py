@@ -9,9 +9,22 @@
 True
 """
 
+from itertools import pairwise
+
 from ....schedules.actions import Action
+from ....schedules.pairs import overlapped_pairs
+from ....schedules.schedule import Schedule
 
 Row = tuple[Action, ...]
+
+
+def with_row(schedule: Schedule, rank: int, row: Row) -> Schedule:
+    """A pair stays while its two actions are neighbours. In a V, the pairs follow from the new order."""
+    edited = Schedule(row if other == rank else old for other, old in enumerate(schedule.rows))
+    if overlapped_pairs(edited):
+        return edited
+    neighbours = {two for each in edited.rows for two in pairwise(each)}
+    return Schedule(edited.rows, pairs=dict(neighbours & schedule.pairs.items()))
 
 
 def moved(row: Row, action: Action, place: int) -> Row:
