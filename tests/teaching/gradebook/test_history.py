@@ -482,3 +482,47 @@ def test_a_doubt_does_not_make_the_punctual_notebook_lose_a_tie():
     grade(files, roster=CANVAS)
     assert settle("s002", "second", "0") == 0
     assert [(row["total"], row["late"]) for row in table() if row["id"] == "s002"] == [("6", "no")]
+
+
+ON_TIME, LATE = "astudent_4101_901_a.ipynb", "astudent_LATE_4101_902_a.ipynb"
+
+
+@pytest.mark.parametrize("name", ["in.zip", "late.zip"])
+@pytest.mark.parametrize(("points", "counted"), [(5, ("14", "no")), (14, ("14", "no")), (20, ("20", "yes"))])
+def test_a_late_copy_that_is_graded_alone_counts_only_if_it_is_better(points, counted, name):
+    grade({ON_TIME: lab(14, code="first = 1")}, roster=CANVAS)
+    for _ in range(2):
+        grade({LATE: lab(points)}, roster=CANVAS, name=name)
+        assert table("grades.csv", "total", "late")[0] == counted
+        assert table("grades-canvas.csv", "Lab 3: 1F1B (77)")[1:] == [counted[:1]]
+    grade({ON_TIME: lab(14, code="first = 1")}, roster=CANVAS)
+    assert table("grades.csv", "total", "late")[0] == counted
+
+
+def test_the_worse_of_two_notebooks_takes_no_mark_when_it_is_regraded_alone():
+    grade({LATE: lab(5), ON_TIME: lab(14)}, roster=CANVAS)
+    grade({LATE: lab(5)}, roster=CANVAS)
+    assert table("grades.csv", "total", "regrade")[0] == ("14", "yes")
+
+
+@pytest.mark.parametrize(("mark", "total"), [("0", "12"), ("6", "16")])
+def test_a_late_copy_waits_for_a_doubt_that_may_beat_it(mark, total):
+    grade({ON_TIME: lab(10, doubt=SLOW)}, roster=CANVAS)
+    grade({LATE: lab(12)}, roster=CANVAS)
+    assert table()[0]["total"] == ""
+    assert settle("s001", "second", mark) == 0
+    assert table()[0]["total"] == total
+
+
+def test_a_mark_by_other_rules_does_not_compete_with_a_late_copy():
+    grade({ON_TIME: lab(14)}, "--part-marks", roster=CANVAS)
+    grade({LATE: lab(5)}, roster=CANVAS)
+    assert table("grades.csv", "total", "regrade")[0] == ("5", "yes")
+
+
+def test_the_same_notebook_handed_in_again_stays_punctual():
+    for name in (ON_TIME, LATE):
+        grade({name: lab(14)}, roster=CANVAS)
+        assert table("grades.csv", "total", "late")[0] == ("14", "no")
+    grade({ON_TIME: lab(14), LATE: lab(20)}, roster=CANVAS)
+    assert table("grades.csv", "total", "late")[0] == ("20", "yes")

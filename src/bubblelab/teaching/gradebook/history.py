@@ -10,12 +10,14 @@ from ...course.lab_calls import read_calls
 from ...course.labs import LabId, added, every_exercise
 from ...course.notebook import Notebook
 from ..marking.choice import doubted
+from ..marking.grade import Grade
+from ..roster.lateness import Lateness
 from ..roster.owners import Owner
 from ..roster.roster import Roster
 from ..roster.submissions import File
 from .row import Row
 
-History = list[Row]  # of one student and lab: the last row, after an earlier one if that has more marks
+History = list[Row]  # of one student and lab: the rows that may still count, with the latest last
 Settle = Callable[[Row], Row]  # adds the marks that the instructor has typed
 
 
@@ -98,16 +100,20 @@ def require_the_same_marking(
         is_regraded = any(map(row.student.is_same_as, students)) or paths & row.files.keys()
         if is_regraded or row.grade.lab is None or row.grade.lab not in labs:
             continue
-        if row.grade.part_marks not in (None, part_marks):
-            how = "without --part-marks" if part_marks else "with --part-marks"
-        elif row.grade.own_checks not in (None, added.digests(row.grade.lab)):
-            how = "with other --exercises, or before you changed one"
-        else:
-            continue
-        raise ValueError(
-            f"The earlier mark of {row.label} was given {how}. "
-            "Grade these in the same way, or grade the whole class again."
-        )
+        if how := _other_marking(row.grade, part_marks, added.digests(row.grade.lab)):
+            raise ValueError(
+                f"The earlier mark of {row.label} was given {how}. "
+                "Grade these in the same way, or grade the whole class again."
+            )
+
+
+def _other_marking(grade: Grade, part_marks: bool | None, own_checks: dict[str, str] | None) -> str:
+    """How it was marked, if that was not in this way."""
+    if grade.part_marks not in (None, part_marks):
+        return "without --part-marks" if part_marks else "with --part-marks"
+    if grade.own_checks not in (None, own_checks):
+        return "with other --exercises, or before you changed one"
+    return ""
 
 
 def require_the_same_exercises(earlier: list[History], batch: list[tuple[Notebook, LabId | None]]) -> None:
@@ -132,38 +138,77 @@ def with_score(history: History, row: Row) -> History:
 
 def shown(history: History, settle: Settle) -> Row:
     """The row that the table, the feedback and the imports give."""
-    first, last = settle(history[0]), settle(history[-1])
-    if _marks(last) >= _marks(first):
+    rows = [settle(row) for row in _standing(history, settle)]
+    best, last = _best(rows), rows[-1]
+    if best is last:
         return last
-    if last.grade.possible != first.grade.possible:  # one import cannot hold both scales
-        remark = f"The earlier mark no longer counts; the exercises were then out of {first.grade.possible}."
+    if last.grade.possible != best.grade.possible:  # one import cannot hold both scales
+        remark = f"The earlier mark no longer counts; the exercises were then out of {best.grade.possible}."
         return replace(last, remark=remark)
     work = last.grade.submission or "the last batch"
     remark = f"This earlier mark stays, since {work} has none yet. {last.grade.doubt}".strip()
-    return replace(first, remark=remark, latest=last.latest)
+    if last.has_mark:
+        remark = f"The best notebook counts; {work}, which was graded later, earns {last.grade.total:g}."
+    return replace(best, remark=remark, latest=last.latest)
 
 
-def _with(new: Row, earlier: list[Row], settle: Settle) -> History:
+def _with(new: Row, earlier: History, settle: Settle) -> History:
     if not earlier:
         return [new]
-    best = max(reversed(earlier), key=lambda row: _marks(settle(row)))
-    old = settle(best)
-    if new.status == "missing" and (old.has_mark or best.grade.submission):
-        return [best] if best is earlier[-1] else [best, earlier[-1]]
+    earlier = _standing(earlier, settle)
+    old = _best([settle(row) for row in earlier])
+    if new.status == "missing" and (old.has_mark or old.grade.submission):
+        return earlier
     new = replace(new, scores=old.scores)
-    if old.has_the_work_of(new):
-        new = replace(new, first_record=old.first_record or old.student.record)
-        if new.lateness.late is None or (new.lateness.hours is None and old.lateness.hours is not None):
-            new = replace(new, lateness=old.lateness)  # this run was given no deadline
-    if _marks(old) > _marks(new):
-        return [best, new]
-    if old.by_hand is not None and settle(new).by_hand is None:
-        return [replace(new, remark=f"This takes the place of the {old.by_hand:g} that you gave by hand.")]
+    if same := next(filter(new.has_the_work_of, [old, *earlier]), None):
+        new = replace(new, first_record=same.first_record or same.student.record)
+        new = replace(new, lateness=_lateness(same, new))
+    if old.has_mark and new.has_mark:
+        new = replace(new, remark=f"{new.remark} {_change(old, new)}".strip())
+    return _standing([*earlier, new], settle)
+
+
+def _lateness(old: Row, new: Row) -> Lateness:
+    """A run with no deadline keeps the hours, and handing a notebook in again does not make it late."""
+    then, now = old.lateness, new.lateness
+    knew_more = now.hours is None and (then.hours is not None or then.late is False)
+    return then if now.late is None or (knew_more and old.counted == new.counted) else now
+
+
+def _change(old: Row, new: Row) -> str:
+    if old.by_hand is not None:
+        return f"This takes the place of the {old.by_hand:g} that you gave by hand."
     was_late = ", which was late" if old.lateness.late and not new.lateness.late else ""
-    if old.has_mark and (new.grade.total != old.grade.total or was_late):
-        remark = f"An earlier run gave {old.grade.total:g} for {old.grade.submission}{was_late}."
-        return [replace(new, remark=f"{new.remark} {remark}".strip())]
-    return [new]
+    if new.grade.total != old.grade.total or was_late:
+        return f"An earlier run gave {old.grade.total:g} for {old.grade.submission}{was_late}."
+    return ""
+
+
+def _standing(history: History, settle: Settle) -> History:
+    """Without the rows whose place a later one has taken."""
+    rows = [settle(row) for row in history]
+    return [history[n] for n, old in enumerate(rows) if not any(_replaces(new, old) for new in rows[n + 1 :])]
+
+
+def _replaces(new: Row, old: Row) -> bool:
+    """It needs as many marks. Another notebook that is marked in the same way only competes with the old."""
+    if _marks(new) < _marks(old):
+        return False
+    if not _marks(old) or not old.files or not old.status == new.status == "graded":
+        return True
+    is_regraded = next(iter(old.files)) in new.files or old.counted in new.files.values()
+    return is_regraded or bool(_other_marking(old.grade, new.grade.part_marks, new.grade.own_checks))
+
+
+def _best(rows: list[Row]) -> Row:
+    """A later row must be sure to earn as much, and in a tie be as punctual."""
+    best, *later = rows
+    for row in later:
+        most = sum(mark.possible if mark.doubt else mark.points for mark in best.grade.marks)
+        is_as_good = (row.grade.total, not row.lateness.late) >= (round(most, 2), not best.lateness.late)
+        if _marks(row) >= _marks(best) and is_as_good:
+            best = row
+    return best
 
 
 def _marks(row: Row) -> float:

@@ -21,7 +21,7 @@ class Row:
     status: Status
     lateness: Lateness = Lateness()
     unmatched: bool = False  # there is a roster, and this is nobody's on it
-    files: dict[str, str] = field(default_factory=dict)  # each notebook's absolute path, and its digest
+    files: dict[str, str] = field(default_factory=dict)  # digests by absolute path, the one that counts first
     remark: str = ""  # for the instructor alone, on how it stands to another run's row
     latest: bool = True  # it is from the last batch
     first_record: dict[str, str] = field(default_factory=dict)  # their line when this work was first graded
@@ -62,6 +62,11 @@ class Row:
             return self.by_hand
         written = self.written.points if self.written else None
         return round(self.grade.total + (written or 0), 2)
+
+    @property
+    def counted(self) -> str:
+        """The digest of the notebook that counts."""
+        return next(iter(self.files.values()), "")
 
     def has_the_work_of(self, other: "Row") -> bool:
         return bool(set(self.files.values()) & set(other.files.values()))

@@ -118,7 +118,7 @@ def _best_row(owner: Owner, copies: Copies, rivals: list[Grade], rules: Rules, d
         grade = doubted(grade, note) if rules.per_student else replace(grade, notes=(*grade.notes, note))
     usable = grade.lab is not None and file.notebook is not None and bool(file.notebook.cells)
     status: Status = "not graded" if grade.fault else "graded" if usable else "unusable"
-    files = {each.location: _digest(each) for each, _ in copies}
+    files = {each.location: _digest(each) for each in [file, *(other for other, _ in copies)]}
     return Row(owner.student, grade, status, lateness(owner.student, file, due), bool(owner.doubt), files)
 
 
