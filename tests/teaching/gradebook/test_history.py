@@ -526,3 +526,17 @@ def test_the_same_notebook_handed_in_again_stays_punctual():
         assert table("grades.csv", "total", "late")[0] == ("14", "no")
     grade({ON_TIME: lab(14), LATE: lab(20)}, roster=CANVAS)
     assert table("grades.csv", "total", "late")[0] == ("20", "yes")
+
+
+@pytest.mark.parametrize(("points", "final"), [(5, "17"), (14, "17"), (20, "23")])
+def test_a_resubmitters_written_mark_outlasts_a_regrade_of_both_downloads(points, final):
+    sheet = Path("grades-written.md")
+    downloads = {
+        "in.zip": {ON_TIME: lab(14, written="It halves.")},
+        "late.zip": {LATE: lab(points, written="It stays the same.")},
+    }
+    for name, files in downloads.items():
+        grade(files, roster=CANVAS, name=name)
+        sheet.write_text(sheet.read_text().replace("\nMark: \n", "\nMark: 3\n"))
+    assert main(["grade", *downloads, "--roster", "roster.csv"]) == 0
+    assert table("grades.csv", "written", "final")[0] == ("3", final)

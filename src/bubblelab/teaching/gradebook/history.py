@@ -9,7 +9,7 @@ from pathlib import Path
 from ...course.lab_calls import read_calls
 from ...course.labs import LabId, added, every_exercise
 from ...course.notebook import Notebook
-from ..marking.choice import doubted
+from ..marking.choice import better, doubted
 from ..marking.grade import Grade
 from ..roster.lateness import Lateness
 from ..roster.owners import Owner
@@ -138,7 +138,7 @@ def with_score(history: History, row: Row) -> History:
 
 def shown(history: History, settle: Settle) -> Row:
     """The row that the table, the feedback and the imports give."""
-    rows = [settle(row) for row in _standing(history, settle)]
+    rows = _with_every_written_answer([settle(row) for row in _standing(history, settle)])
     best, last = _best(rows), rows[-1]
     if best is last:
         return last
@@ -150,6 +150,16 @@ def shown(history: History, settle: Settle) -> Row:
     if last.has_mark:
         remark = f"The best notebook counts; {work}, which was graded later, earns {last.grade.total:g}."
     return replace(best, remark=remark, latest=last.latest)
+
+
+def _with_every_written_answer(rows: list[Row]) -> list[Row]:
+    """In the words that one batch of all these notebooks would give, so that one mark holds for both."""
+    marked = [row for row in rows if row.has_mark]
+    if len(marked) < 2:
+        return rows
+    late = [row.grade.submission for row in marked if row.lateness.late]
+    written = better([row.grade for row in marked], late).written
+    return [replace(row, grade=replace(row.grade, written=written)) for row in rows]
 
 
 def _with(new: Row, earlier: History, settle: Settle) -> History:
