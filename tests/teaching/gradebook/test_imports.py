@@ -145,3 +145,24 @@ def test_a_worksheet_keeps_text_as_text_and_carries_no_old_comments():
         "Identifier,Full name,Grade,Online text,Last modified (grade)",
         "Participant 71,'@Student A,5,'=1+1,-",
     ]
+
+
+@pytest.mark.parametrize("back", ["10", "6", "3"])
+def test_a_mark_that_is_set_back_after_an_import_stays(back, capsys):
+    def export(mark):
+        return CANVAS.replace("sa,One,", f"sa,One,{mark}")
+
+    def imported(mark):
+        Path("fresh.csv").write_text(export(mark))
+        assert main(["grade", "--marks-only", "--roster", "fresh.csv"]) == 0
+        return table("grades-canvas.csv", "ID", "Lab 3: 1F1B (77)")[1:-1]
+
+    other = {"bstudent_4102_902_a.ipynb": lab(9)}
+    grade({"astudent_4101_901_a.ipynb": lab(6)} | other, roster=export(3))
+    grade({"astudent_4101_901_a.ipynb": lab(10, written="Because.")}, roster=export(3))
+    assert imported(6) == [("4101", "10")]
+    sheet = Path("grades-written.md")
+    sheet.write_text(sheet.read_text().replace("\nMark: ", "\nMark: 4", 1))
+    assert imported(10) == imported(14) == [("4101", "14")]
+    assert imported(back) == imported(back) == []
+    assert f"A, Student (s001) keeps {back}" in capsys.readouterr().out

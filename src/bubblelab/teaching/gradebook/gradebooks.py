@@ -29,6 +29,7 @@ Lines = dict[str, dict[str, str]]  # of one lab's import, by student
 class Imports:
     texts: dict[Path, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # what to know before importing them
+    arrived: dict[int, float] = field(default_factory=dict)  # our scores that are newly there, by id(row)
 
     def warn(self, about: str, students: list[str]) -> None:
         if students:
@@ -136,10 +137,12 @@ def _free_to_change(
     for row in rows:
         then = (row.first_record or row.student.record).get(column, "").strip("-")
         now = (row.student.record | row.later_record).get(column, then).strip("-")
-        is_ours = any(_same_number(now, score) for score in [row.score, row.grade.total, *row.scores])
-        if now.upper() == EXCUSED or (now and now != then and not is_ours):
+        ours = [score for score in [row.score, *row.scores] if _same_number(now, score)]
+        if now.upper() == EXCUSED or (now and now != then and not ours):
             kept.append(f"{row.label} keeps {now}")
             continue
+        if ours and now != then:
+            made.arrived[id(row)] = ours[0]
         free.append(row)
         if now and not _same_number(now, row.score) and (row.score or not skips_zeros):
             changed.append(f"{row.label} from {now} to {row.score:g}")

@@ -130,10 +130,16 @@ def require_the_same_exercises(earlier: list[History], batch: list[tuple[Noteboo
                 )
 
 
-def with_score(history: History, row: Row) -> History:
-    """Remember the score that it shows, so that in a gradebook this can be told from a person's mark."""
+def with_score(history: History, row: Row, arrived: float | None) -> History:
+    """Remember the score that it shows, so that in a gradebook this can be told from a person's mark.
+
+    Once a score has `arrived` there, only a person can bring back what was there before.
+    """
     scores = [*(each for each in row.scores if each != row.score), row.score] if row.has_mark else row.scores
-    return [replace(each, scores=scores) for each in history]
+    if arrived is None:
+        return [replace(each, scores=scores) for each in history]
+    line = row.student.record | row.later_record
+    return [replace(each, scores=scores[scores.index(arrived) :], first_record=line) for each in history]
 
 
 def shown(history: History, settle: Settle) -> Row:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -99,7 +99,8 @@ def _row(entry: dict[str, Any]) -> Row:
         "grade": _grade(entry["grade"]),
         "lateness": Lateness(**entry["lateness"]),
     }
-    return Row(**{name: value for name, value in (entry | parts).items() if name != "earlier"})
+    row = Row(**{name: value for name, value in (entry | parts).items() if name != "earlier"})
+    return replace(row, scores=[row.grade.total]) if "scores" not in entry and row.has_mark else row
 
 
 def _grade(entry: dict[str, Any]) -> Grade:

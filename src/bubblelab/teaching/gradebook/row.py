@@ -24,7 +24,7 @@ class Row:
     files: dict[str, str] = field(default_factory=dict)  # digests by absolute path, the one that counts first
     remark: str = ""  # for the instructor alone, on how it stands to another run's row
     latest: bool = True  # it is from the last batch
-    first_record: dict[str, str] = field(default_factory=dict)  # their line when this work was first graded
+    first_record: dict[str, str] = field(default_factory=dict)  # their line before our latest scores came
     scores: list[float] = field(default_factory=list)  # that the imports have had, with the latest last
     later_record: dict[str, str] = field(default_factory=dict)  # their line in a later batch's roster
     by_hand: float | None = None  # the instructor's score, for work that was not run

@@ -149,7 +149,10 @@ def _write_all(outputs: Outputs) -> tuple[list[Row], list[str]]:
     texts = {outputs.table: BYTE_ORDER_MARK + reports.table(rows)}
     texts |= reports.feedback_files(rows, outputs.feedback) | imports.texts
     digests, moved = publish(texts, stored.outputs, outputs)
-    histories = [history.with_score(each, row) for each, row in zip(stored.histories, rows, strict=True)]
+    histories = [
+        history.with_score(each, row, imports.arrived.get(id(row)))
+        for each, row in zip(stored.histories, rows, strict=True)
+    ]
     results.save(outputs.results, replace(stored, histories=histories, outputs=digests))
     if text := doubts.sheet([row for each in stored.histories for row in each], typed):
         with replacing(outputs.doubts) as draft:
