@@ -540,3 +540,10 @@ def test_a_resubmitters_written_mark_outlasts_a_regrade_of_both_downloads(points
         sheet.write_text(sheet.read_text().replace("\nMark: \n", "\nMark: 3\n"))
     assert main(["grade", *downloads, "--roster", "roster.csv"]) == 0
     assert table("grades.csv", "written", "final")[0] == ("3", final)
+
+
+def test_results_of_format_5_know_who_has_left():
+    shutil.copy(ROOT / "tests/stored/grades-results-5.json", "grades-results.json")
+    assert main(["grade", "--marks-only"]) == 0
+    assert table("grades.csv", "id", "total") == [("s001", "4"), ("s002", "9")]
+    assert table("grades-moodle.csv", "ID number") == [("s002",)]

@@ -166,3 +166,23 @@ def test_a_mark_that_is_set_back_after_an_import_stays(back, capsys):
     assert imported(10) == imported(14) == [("4101", "14")]
     assert imported(back) == imported(back) == []
     assert f"A, Student (s001) keeps {back}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("again", ["--marks-only", "late.zip"])
+def test_a_student_who_has_left_the_roster_is_in_no_import_until_they_are_back(again, capsys):
+    grade({"s003.ipynb": lab(3)}, roster=PLAIN, name="late.zip")
+    grade({"s001.ipynb": lab(1), "s002.ipynb": lab(2)}, roster=PLAIN)
+    Path("fresh.csv").write_text(PLAIN.replace("Student A,s001\n", ""), encoding="utf-8")
+    for options in [again, "--roster", "fresh.csv"], ["--marks-only"]:
+        assert main(["grade", *options]) == 0
+        assert table("grades-moodle.csv", "ID number") == [("s002",), ("s003",)]
+        assert table("grades.csv", "id", "total")[0] == ("s001", "1")
+        assert "give a --roster that has them: Student A (s001)." in capsys.readouterr().out
+    assert main(["grade", "--marks-only", "--roster", "roster.csv"]) == 0
+    assert table("grades-moodle.csv", "Lab 3") == [("1",), ("2",), ("3",)]
+
+
+def test_a_roster_with_none_of_a_labs_students_takes_none_from_its_import():
+    grade({"s001.ipynb": lab(1)}, roster=PLAIN)
+    grade({"t001.ipynb": lab(2)}, roster="name,id\nStudent T,t001\n")
+    assert table("grades-moodle.csv", "ID number") == [("s001",), ("t001",)]

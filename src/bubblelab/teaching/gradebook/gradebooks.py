@@ -40,9 +40,11 @@ def imports(rows: list[Row], assignments: dict[str, str], outputs: Outputs) -> I
     """`assignments` are the columns of Canvas's gradebook, with their points."""
     current = labs_set(row.grade.lab for row in rows if row.latest and row.grade.submission)
     made = Imports()
+    left = dict.fromkeys(row.label for row in rows if row.has_mark and row.has_left)
+    made.warn("To import the marks of those who have left, give a --roster that has them", list(left))
     canvas, worksheets, moodle = {}, {}, {}
     for lab in sorted({row.grade.lab for row in rows if row.grade.lab is not None}, key=course_order):
-        marked = [row for row in rows if row.has_mark and row.grade.lab == lab]
+        marked = [row for row in rows if row.has_mark and not row.has_left and row.grade.lab == lab]
         canvas[lab] = _for_canvas(made, lab, marked, assignments)
         if any(row.student.moodle_id for row in marked):
             worksheets[lab] = _for_a_worksheet(made, lab, marked)

@@ -23,7 +23,7 @@ Settle = Callable[[Row], Row]  # adds the marks that the instructor has typed
 
 def merged(earlier: list[History], batch: list[Row], roster: Roster, settle: Settle) -> list[History]:
     """Earlier rows keep their order, and new ones follow."""
-    found = [[replace(with_line_of(roster, row), latest=False) for row in each] for each in earlier]
+    found = [[replace(row, latest=False) for row in each] for each in with_roster(earlier, roster)]
     unclaimed = dict(enumerate(earlier))
     for row in batch:
         if earlier and row.status == "missing" and row.grade.lab is None:
@@ -236,14 +236,21 @@ def _marks(row: Row) -> float:
     )
 
 
+def with_roster(histories: list[History], roster: Roster) -> list[History]:
+    """A roster that has none of a lab's students, such as another section's, says nothing of them."""
+    labs = {row.grade.lab for *_, row in histories if any(map(row.student.is_same_as, roster.students))}
+
+    def updated(row: Row) -> Row:
+        has_left = bool(row.student.record) and not any(map(row.student.is_same_as, roster.students))
+        return replace(row, later_record=line_of(roster, row) or row.later_record, has_left=has_left)
+
+    return [[updated(row) if row.grade.lab in labs else row for row in each] for each in histories]
+
+
 def line_of(roster: Roster, row: Row) -> dict[str, str]:
     # Moodle's worksheet for another assignment has other numbers, and says nothing of this one's grade.
     same = (each for each in roster.students if each.moodle_id == row.student.moodle_id)
     return next((each.record for each in same if each.is_same_as(row.student)), {})
-
-
-def with_line_of(roster: Roster, row: Row) -> Row:
-    return replace(row, later_record=line_of(roster, row) or row.later_record)
 
 
 def _is_regraded_by(old: Row, new: Row) -> bool:

@@ -27,6 +27,7 @@ class Row:
     first_record: dict[str, str] = field(default_factory=dict)  # their line before our latest scores came
     scores: list[float] = field(default_factory=list)  # that the imports have had, with the latest last
     later_record: dict[str, str] = field(default_factory=dict)  # their line in a later batch's roster
+    has_left: bool = False  # the latest roster no longer has them
     by_hand: float | None = None  # the instructor's score, for work that was not run
     written: Entry | None = None
     alike: tuple[str, ...] = ()  # notes on answers that are like another's

@@ -93,7 +93,7 @@ def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int)
 def take_fresh_roster(roster: Roster, outputs: Outputs) -> None:
     """For the marks that have been changed in the gradebook since the work was graded."""
     stored = results.load(outputs.results)
-    histories = [[history.with_line_of(roster, row) for row in each] for each in stored.histories]
+    histories = history.with_roster(stored.histories, roster)
     if not any(history.line_of(roster, row) for *_, row in histories):
         raise ValueError(
             "Nobody on this roster has been graded under this --csv. For Moodle's downloads, give the same "
