@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
     check(outputs)
     if args.marks_only and args.roster:
         take_fresh_roster(roster, outputs)
-    with own.use(args.exercises):
+    with own.use(args.exercises or []):
         report([] if args.marks_only else _grade(args, roster, owners, due, outputs), outputs)
 
 
@@ -104,7 +104,7 @@ def _grade(
     require_writable(outputs.table)
     _list_skipped(owners, {file.name for file in files})
 
-    journal = Journal(outputs.journal, args.exercises)
+    journal = Journal(outputs.journal, args.exercises or [])
     seed = args.seed
     if seed is None:
         seed = mode([each.seed for each in notebooks if each.seed is not None] or [0])
@@ -114,7 +114,8 @@ def _grade(
     rules = Rules(seed, hidden_seed, args.timeout, args.lab, args.part_marks, args.seed_per_student)
     print(f"Running students' code, with --seed {seed} --hidden-seed {hidden_seed}.", flush=True)
     jobs = args.jobs or max(1, min(cores(), free_memory() // 2**30))
-    rows = grade_class(Run(roster, owners, files, rules, due, isolation), journal, outputs, jobs)
+    batch = Run(roster, owners, files, rules, due, isolation, withdraws=args.exercises == [])
+    rows = grade_class(batch, journal, outputs, jobs)
     if due:
         print(f"The deadline is {due.isoformat(timespec='seconds')}.")
         if unknown := sum(bool(row.grade.submission) and row.lateness.late is None for row in rows):

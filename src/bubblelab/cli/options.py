@@ -69,9 +69,8 @@ def add_grading_rules(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--exercises",
         type=Path,
-        nargs="+",
+        nargs="*",
         action="extend",
-        default=[],
         metavar="FILE",
         help="your own exercises, one in each Python file; give the same to release and grade",
     )

@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
     minutes = args.gradescope_minutes or DEFAULT_MINUTES
     rules = args.seed, args.hidden_seed, args.timeout, None, args.part_marks, args.seed_per_student
     settings = Settings(*rules, labs=labs, minutes=minutes)
-    with own.use(args.exercises) as exercises:
+    with own.use(args.exercises or []) as exercises:
         prove(exercises, labs, settings)
         write_edition(args.folder, labs, args.seed, args.seed_per_student, address)
         if args.gradescope:

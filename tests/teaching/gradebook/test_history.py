@@ -547,3 +547,15 @@ def test_results_of_format_5_know_who_has_left():
     assert main(["grade", "--marks-only"]) == 0
     assert table("grades.csv", "id", "total") == [("s001", "4"), ("s002", "9")]
     assert table("grades-moodle.csv", "ID number") == [("s002",)]
+
+
+def test_an_exercise_is_withdrawn_from_the_whole_class_under_the_same_csv(capsys):
+    files = {f"s00{n}.ipynb": lab(n, written="Because.", code='lab.check("first", first)') for n in (1, 2)}
+    grade(files, *own_exercise(), roster=PLAIN)
+    sheet = Path("grades-written.md")
+    sheet.write_text(sheet.read_text().replace("\nMark:", "\nMark: 3"))
+    grade(files, roster=PLAIN, code=2)
+    assert "--exercises with no file" in capsys.readouterr().err
+    grade({"s001.ipynb": files["s001.ipynb"]}, "--exercises", roster=PLAIN, code=2)
+    grade(files, "--exercises", roster=PLAIN)
+    assert table("grades.csv", "final", "final_possible")[:2] == [("4", "24"), ("5", "24")]

@@ -125,8 +125,8 @@ def require_the_same_exercises(earlier: list[History], batch: list[tuple[Noteboo
                 continue
             if (lab, name) in marked and name not in every_exercise(lab):
                 raise ValueError(
-                    f"The earlier marks include {name}. Give --exercises again. To withdraw it, grade under "
-                    "a new --csv, copy your two sheets of marks over that run's, and run --marks-only."
+                    f"The earlier marks include {name}. Give --exercises again. To withdraw it, grade the "
+                    "whole class, and give --exercises with no file."
                 )
 
 

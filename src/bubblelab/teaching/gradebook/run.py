@@ -36,6 +36,7 @@ class Run:
     rules: Rules
     due: datetime | None
     isolation: Isolation
+    withdraws: bool  # the instructor has said that none of their own exercises counts
 
 
 def check(outputs: Outputs) -> None:
@@ -52,7 +53,8 @@ def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int)
     history.require_the_same_class(so_far, run.roster, run.owners)
     history.require_the_same_marking(so_far, run.owners, labs, run.rules.part_marks)
     submissions = list(zip(notebooks, labs))
-    history.require_the_same_exercises(so_far, submissions)
+    if not run.withdraws:
+        history.require_the_same_exercises(so_far, submissions)
     keys = [journal.key(notebook, run.rules) for notebook in notebooks]
     grades = {index: journal.grades[key] for index, key in enumerate(keys) if key in journal.grades}
     left = [index for index in range(len(keys)) if index not in grades]
