@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..marking.grade import ExerciseMark
 from ..roster.students import squeezed
-from ..roster.tables import cell, csv_text, read_records
+from ..roster.tables import Record, cell, csv_text, read_records
 from ..written.sheet import POINTS
 from .row import Row
 
@@ -18,21 +18,22 @@ EARLIER = "before the points changed"
 CODE = re.compile(r"d[0-9a-f]{10}")
 NUMBER = re.compile(r"\d+|\d*[.,]\d\d?")
 
-Line = dict[str, object]
-
 
 @dataclass(frozen=True)
 class Typed:
     mark: float | None
     place: str
-    line: Line
+    line: Record
 
 
-def read(path: Path) -> dict[str, Typed]:
-    """The lines that have a mark, or something in a column of the instructor's own, by code."""
+TypedMarks = dict[str, Typed]  # by code
+
+
+def read(path: Path) -> TypedMarks:
+    """The lines that have a mark, or something in a column of the instructor's own."""
     if not path.exists():
         return {}
-    typed: dict[str, Typed] = {}
+    typed: TypedMarks = {}
     for number, record in read_records(path, COLUMNS, f"Restore it: {','.join(COLUMNS)}").items():
         place = f"{path}, line {number}"
         if "mark" not in map(str.lower, record):
@@ -47,19 +48,19 @@ def read(path: Path) -> dict[str, Typed]:
             )
         if not CODE.fullmatch(code) or code in typed:
             raise ValueError(f"{place}: a mark needs the code that its line had, and a code takes one mark.")
-        line: Line = {column: cell(record, column) for column in COLUMNS}
+        line = {column: cell(record, column) for column in COLUMNS}
         typed[code] = Typed(float(mark.replace(",", ".")) if mark else None, place, line | own)
     return typed
 
 
-def settled(row: Row, typed: dict[str, Typed]) -> Row:
+def settled(row: Row, typed: TypedMarks) -> Row:
     """With the marks that have been typed for it."""
     marks = {mark.name: mark for mark in row.grade.marks}
     by_hand = []
     for line in _lines(row):
-        entry = typed.get(str(line["code"]))
+        entry = typed.get(line["code"])
         if entry and entry.mark is not None and not _is_rescaled(entry, line):
-            name, possible = str(line["exercise"]), int(str(line["possible"]))
+            name, possible = line["exercise"], int(line["possible"])
             if entry.mark > possible:
                 raise ValueError(f"{entry.place}: {entry.mark:g} is more than {possible}.")
             if name == WHOLE_LAB:
@@ -72,9 +73,9 @@ def settled(row: Row, typed: dict[str, Typed]) -> Row:
     return replace(row, grade=replace(row.grade, marks=tuple(marks.values()), notes=notes, regrade=False))
 
 
-def sheet(rows: list[Row], typed: dict[str, Typed]) -> str:
+def sheet(rows: list[Row], typed: TypedMarks) -> str:
     """Every doubt of these unsettled rows. A typed line stays, to count again if its work comes back."""
-    lines = {str(line["code"]): line for row in rows for line in _lines(row)}
+    lines = {line["code"]: line for row in rows for line in _lines(row)}
     for code, entry in typed.items():
         mark = "" if entry.mark is None else f"{entry.mark:g}"
         own = {"mark": mark}
@@ -85,13 +86,13 @@ def sheet(rows: list[Row], typed: dict[str, Typed]) -> str:
     return csv_text(list(columns), lines.values()) if lines else ""
 
 
-def _is_rescaled(entry: Typed, line: Line) -> bool:
+def _is_rescaled(entry: Typed, line: Record) -> bool:
     """The instructor has changed an exercise's points since this mark was typed."""
-    then = str(entry.line["possible"])
-    return then.isdecimal() and int(then) != line["possible"]
+    then = entry.line["possible"]
+    return then.isdecimal() and int(then) != int(line["possible"])
 
 
-def _lines(row: Row) -> Iterator[Line]:
+def _lines(row: Row) -> Iterator[Record]:
     """Work that is nobody's has none, since it needs an owner and not a mark."""
     grade = row.grade
     if row.unmatched or grade.lab is None:
@@ -103,8 +104,8 @@ def _lines(row: Row) -> Iterator[Line]:
     else:
         doubts = [(WHOLE_LAB, grade.possible + POINTS, "", grade.doubt or " ".join(grade.notes))]
     for exercise, possible, earned, why in doubts:
-        about = [row.student.name, row.student.id, grade.lab, grade.submission, exercise]
-        yield dict(zip(COLUMNS, [_code(row, exercise), *about, "", possible, earned, why]))
+        about = [row.student.name, row.student.id, str(grade.lab), grade.submission, exercise]
+        yield dict(zip(COLUMNS, [_code(row, exercise), *about, "", str(possible), earned, why]))
 
 
 def _code(row: Row, exercise: str) -> str:

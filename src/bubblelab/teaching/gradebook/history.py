@@ -2,42 +2,38 @@
 
 import math
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from ...course.lab_calls import read_calls
 from ...course.labs import LabId, added, every_exercise
 from ...course.notebook import Notebook
-from ..marking.choice import better, doubted
+from ..marking.choice import at_most, better, doubted
 from ..marking.grade import Grade
 from ..roster.lateness import Lateness
 from ..roster.owners import Owner
 from ..roster.roster import Roster
 from ..roster.submissions import File
+from .doubts import TypedMarks, settled
 from .row import Row
 
 History = list[Row]  # of one student and lab: the rows that may still count, with the latest last
-Settle = Callable[[Row], Row]  # adds the marks that the instructor has typed
 
 
-def merged(earlier: list[History], batch: list[Row], roster: Roster, settle: Settle) -> list[History]:
+def merged(earlier: list[History], batch: list[Row], roster: Roster, typed: TypedMarks) -> list[History]:
     """Earlier rows keep their order, and new ones follow."""
-    found = [[replace(row, latest=False) for row in each] for each in with_roster(earlier, roster)]
-    unclaimed = dict(enumerate(earlier))
-    for row in batch:
+    kept = {
+        place: [replace(row, latest=False) for row in history]
+        for place, history in enumerate(with_roster(earlier, roster))
+    }
+    changed = {}
+    for end, row in enumerate(batch, start=len(earlier)):
         if earlier and row.status == "missing" and row.grade.lab is None:
             continue  # the batch has no lab to be missing
-        same = [index for index, history in unclaimed.items() if _is_regraded_by(history[-1], row)]
-        history = _with(row, [each for index in same for each in found[index]], settle)
-        for index in same:
-            del unclaimed[index]
-            found[index] = []
-        if same:
-            found[same[0]] = history
-        else:
-            found.append(history)
-    return [history for history in found if history]
+        same = [place for place, history in kept.items() if _is_regraded_by(history[-1], row)]
+        before = [each for place in same for each in kept.pop(place)]
+        changed[min(same, default=end)] = _with(row, before, typed) if before else [row]
+    return [history for _, history in sorted((kept | changed).items())]
 
 
 def disputed(earlier: list[History], batch: list[Row], files: list[File]) -> tuple[list[History], list[Row]]:
@@ -142,9 +138,9 @@ def with_score(history: History, row: Row, arrived: float | None) -> History:
     return [replace(each, scores=scores[scores.index(arrived) :], first_record=line) for each in history]
 
 
-def shown(history: History, settle: Settle) -> Row:
+def shown(history: History, typed: TypedMarks) -> Row:
     """The row that the table, the feedback and the imports give."""
-    rows = _with_every_written_answer([settle(row) for row in _standing(history, settle)])
+    rows = _with_every_written_answer([settled(row, typed) for row in _standing(history, typed)])
     best, last = _best(rows), rows[-1]
     if best is last:
         return last
@@ -168,11 +164,9 @@ def _with_every_written_answer(rows: list[Row]) -> list[Row]:
     return [replace(row, grade=replace(row.grade, written=written)) for row in rows]
 
 
-def _with(new: Row, earlier: History, settle: Settle) -> History:
-    if not earlier:
-        return [new]
-    earlier = _standing(earlier, settle)
-    old = _best([settle(row) for row in earlier])
+def _with(new: Row, earlier: History, typed: TypedMarks) -> History:
+    earlier = _standing(earlier, typed)
+    old = _best([settled(row, typed) for row in earlier])
     if new.status == "missing" and (old.has_mark or old.grade.submission):
         return earlier
     new = replace(new, scores=old.scores)
@@ -181,7 +175,7 @@ def _with(new: Row, earlier: History, settle: Settle) -> History:
         new = replace(new, lateness=_lateness(same, new))
     if old.has_mark and new.has_mark:
         new = replace(new, remark=f"{new.remark} {_change(old, new)}".strip())
-    return _standing([*earlier, new], settle)
+    return _standing([*earlier, new], typed)
 
 
 def _lateness(old: Row, new: Row) -> Lateness:
@@ -200,9 +194,9 @@ def _change(old: Row, new: Row) -> str:
     return ""
 
 
-def _standing(history: History, settle: Settle) -> History:
+def _standing(history: History, typed: TypedMarks) -> History:
     """Without the rows whose place a later one has taken."""
-    rows = [settle(row) for row in history]
+    rows = [settled(row, typed) for row in history]
     return [history[n] for n, old in enumerate(rows) if not any(_replaces(new, old) for new in rows[n + 1 :])]
 
 
@@ -220,8 +214,8 @@ def _best(rows: list[Row]) -> Row:
     """A later row must be sure to earn as much, and in a tie be as punctual."""
     best, *later = rows
     for row in later:
-        most = sum(mark.possible if mark.doubt else mark.points for mark in best.grade.marks)
-        is_as_good = (row.grade.total, not row.lateness.late) >= (round(most, 2), not best.lateness.late)
+        most = round(sum(at_most(best.grade).values()), 2)
+        is_as_good = (row.grade.total, not row.lateness.late) >= (most, not best.lateness.late)
         if _marks(row) >= _marks(best) and is_as_good:
             best = row
     return best

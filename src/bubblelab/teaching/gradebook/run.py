@@ -4,7 +4,6 @@ import sys
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 
 from ...course.labs import lab_name
@@ -42,7 +41,9 @@ class Run:
 def check(outputs: Outputs) -> None:
     """Refuse a bad mark or damaged results now, and not after the whole class has been graded."""
     sheet.read(outputs.sheet)
-    _settled(results.load(outputs.results).histories, doubts.read(outputs.doubts))
+    typed = doubts.read(outputs.doubts)
+    for each in results.load(outputs.results).histories:
+        history.shown(each, typed)
 
 
 def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int) -> list[Row]:
@@ -70,9 +71,8 @@ def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int)
         known = [grades.get(n) or faulty(*each, INTERRUPTED) for n, each in enumerate(submissions)]
         rows = make_rows(run.owners, list(zip(run.files, known)), run.rules, run.due)
         earlier = results.load(outputs.results)
-        settle = partial(doubts.settled, typed=doubts.read(outputs.doubts))
         histories, rows = history.disputed(earlier.histories, rows, run.files)
-        histories = history.merged(histories, rows, run.roster, settle)
+        histories = history.merged(histories, rows, run.roster, doubts.read(outputs.doubts))
         assignments = run.roster.assignments or earlier.assignments
         results.save(outputs.results, results.Results(histories, assignments, earlier.outputs))
         return rows
@@ -103,10 +103,6 @@ def take_fresh_roster(roster: Roster, outputs: Outputs) -> None:
         )
     assignments = roster.assignments or stored.assignments
     results.save(outputs.results, replace(stored, histories=histories, assignments=assignments))
-
-
-def _settled(histories: list[history.History], typed: dict[str, doubts.Typed]) -> list[Row]:
-    return [history.shown(each, partial(doubts.settled, typed=typed)) for each in histories]
 
 
 def report(batch_rows: list[Row], outputs: Outputs) -> None:
@@ -146,7 +142,9 @@ def _write_all(outputs: Outputs) -> tuple[list[Row], list[str]]:
     """Runs no student's code. Returns the table's rows, and what the instructor should be told."""
     stored = results.load(outputs.results)
     typed = doubts.read(outputs.doubts)
-    rows = _with_written_marks_and_likeness(_settled(stored.histories, typed), outputs.table)
+    rows = _with_written_marks_and_likeness(
+        [history.shown(each, typed) for each in stored.histories], outputs.table
+    )
     imports = gradebooks.imports(rows, stored.assignments, outputs)
     texts = {outputs.table: BYTE_ORDER_MARK + reports.table(rows)}
     texts |= reports.feedback_files(rows, outputs.feedback) | imports.texts

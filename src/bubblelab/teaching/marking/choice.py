@@ -37,12 +37,17 @@ def better(grades: Sequence[Grade], late: Collection[str] = ()) -> Grade:
 
 def with_rival(grade: Grade, rival: Grade, why: str) -> Grade:
     """If `rival` may have the higher total, each mark that it may better is in doubt."""
-    most = {mark.name: mark.possible if mark.doubt or rival.fault else mark.points for mark in rival.marks}
+    most = at_most(rival)
     if round(sum(most.values()), 2) <= grade.total:
         return grade
     return doubted(
         grade, why, [mark.name for mark in grade.marks if most.get(mark.name, mark.possible) > mark.points]
     )
+
+
+def at_most(grade: Grade) -> dict[str, float]:
+    """What each exercise may yet earn."""
+    return {mark.name: mark.possible if mark.doubt or grade.fault else mark.points for mark in grade.marks}
 
 
 def doubted(grade: Grade, why: str, names: Sequence[str] | None = None) -> Grade:
