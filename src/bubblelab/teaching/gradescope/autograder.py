@@ -32,25 +32,21 @@ def read_settings(source: Path) -> Settings:
 
 
 def write_autograder(path: Path, settings: Settings) -> None:
+    build = "+cpu" if pins.pin("torch") else ""
+    texts = {
+        "settings.json": json.dumps(asdict(settings)),
+        "python-version": f"3.{sys.version_info.minor}\n",
+        "requirements.txt": f"{pins.requirement('torch')}{build}\n",
+        **{script: read_text(TEMPLATES / script) for script in SCRIPTS},
+    }
     with tempfile.TemporaryDirectory() as scratch, replacing(path) as draft:
-        folder = Path(scratch)
-        write_project(folder, settings.labs, settings.seed, settings.per_student)
-        _write_for_linux(folder / "settings.json", json.dumps(asdict(settings)))
-        _write_for_linux(folder / "python-version", f"3.{sys.version_info.minor}\n")
-        torch = pins.requirement("torch")
-        build = "+cpu" if pins.pin("torch") else ""
-        _write_for_linux(folder / "requirements.txt", f"{torch}{build}\n")
-        for script in SCRIPTS:
-            _write_for_linux(folder / script, read_text(TEMPLATES / script))
+        write_project(Path(scratch), settings.labs, settings.seed, settings.per_student)
         with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-            for file in sorted(folder.rglob("*")):
-                archive.write(file, file.relative_to(folder))
-            for script in SCRIPTS:  # marked in the zip itself, because a file on Windows has no such mode
-                entry = archive.getinfo(script)
+            for file in sorted(Path(scratch).rglob("*")):
+                archive.write(file, file.relative_to(scratch))
+            # Straight into the zip, since a file on Windows has no mode, and line ends that bash misreads.
+            for name, text in texts.items():
+                entry = zipfile.ZipInfo(name)
                 entry.create_system = UNIX
-                entry.external_attr = (stat.S_IFREG | 0o755) << 16
-
-
-def _write_for_linux(path: Path, text: str) -> None:
-    """Bash would take the carriage return of a Windows line end for part of the line."""
-    path.write_text(text, encoding="utf-8", newline="\n")
+                entry.external_attr = (stat.S_IFREG | (0o755 if name in SCRIPTS else 0o644)) << 16
+                archive.writestr(entry, text)
