@@ -39,7 +39,7 @@ def test_a_wheel_puts_the_materials_where_they_are_looked_for(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    [(ROOT / "pyproject.toml").read_text(), PYPROJECT.format(version="1", dependencies="[]")],
+    [(ROOT / "pyproject.toml").read_text(), PYPROJECT.format(version="1", python="3.11", dependencies="[]")],
     ids=["checkout", "edition"],
 )
 def test_the_command_points_at_main(text):

@@ -34,7 +34,6 @@ def require_room(folder: Path) -> None:
 def write_edition(
     folder: Path, labs: list[LabId], seed: int, per_student: bool = False, address: str | None = None
 ) -> None:
-    require_room(folder)
     write_project(folder, labs, seed, per_student)
     clutter = shutil.ignore_patterns(".*", "__pycache__")
     shutil.copytree(MATERIALS / "notebooks", folder / "notebooks", ignore=clutter)

@@ -24,7 +24,7 @@ build-backend = "hatchling.build"
 name = "bubblelab"
 version = "{version}"
 license = "MIT"
-requires-python = ">=3.11"
+requires-python = ">={python}"
 dependencies = {dependencies}
 
 [project.optional-dependencies]
@@ -57,8 +57,9 @@ def write_project(folder: Path, labs: list[LabId], seed: int, per_student: bool)
     # Students write in labs/, so `bubblelab grade` in an edition needs copies that they have not touched.
     shutil.copytree(folder / "labs", package / materials.ORIGINALS.relative_to(PACKAGE))
     dependencies = json.dumps(pins.requirements(), indent=4)
-    project = PYPROJECT.format(version=version("bubblelab"), dependencies=dependencies)
-    project = project.replace('">=3.11"', f'">={pins.oldest_python()}"')  # install.py goes by it
+    project = PYPROJECT.format(
+        version=version("bubblelab"), python=pins.oldest_python(), dependencies=dependencies
+    )
     (folder / "pyproject.toml").write_text(project, encoding="utf-8")
     shutil.copyfile(MATERIALS / "LICENSE", folder / "LICENSE")
 
