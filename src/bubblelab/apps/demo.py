@@ -68,7 +68,7 @@ def report(results: list[DemoResult]) -> str:
     ]
     for result in results:
         trace = result.trace
-        chunks = CHUNKS[result.trace.name]
+        chunks = CHUNKS[trace.name]
         name = catalog.title(trace.name) + (f", v={chunks}" if chunks > 1 else "")
         losses = [f"{result.losses[0]:.3f}", f"{result.losses[-1]:.3f}"]
         predicted = float(bubble_formula(trace.name, STAGES, MICROBATCHES, chunks) or 0)

@@ -45,7 +45,7 @@ def train(
     steps: int,
     every: int,
     device: str,
-    replicas: int = 1,
+    replicas: int,
 ) -> tuple[list[float], Trace | None]:
     """Carry `run` on to `steps` steps in all. Returns all its losses, and the last step's trace."""
     recipe = run.recipe

@@ -4,12 +4,10 @@ Students' code runs in a sandbox, which on Linux is bubblewrap.
 """
 
 import argparse
-import secrets
 import sys
 from datetime import datetime
 from pathlib import Path
 from statistics import mode
-from typing import TYPE_CHECKING
 
 from ..files import require_writable
 from ..runtime.processes.windows import refuse_windows
@@ -19,9 +17,6 @@ from ..teaching.roster.owners import Owner, assign
 from ..teaching.roster.roster import Roster, read_roster
 from ..teaching.roster.submissions import collect
 from .options import add_grading_rules, count, lab_id
-
-if TYPE_CHECKING:
-    from ..teaching.gradebook.row import Row
 
 DEFAULT_TABLE = Path("grades.csv")
 
@@ -81,12 +76,19 @@ def run(args: argparse.Namespace) -> None:
     if args.marks_only and args.roster:
         take_fresh_roster(roster, outputs)
     with own.use(args.exercises or []):
-        report([] if args.marks_only else _grade(args, roster, owners, due, outputs), outputs)
+        faults = [] if args.marks_only else _grade(args, roster, owners, due, outputs)
+        report(outputs)
+    if faults:
+        raise RuntimeError(
+            f"This machine failed to grade {len(faults)}, which got no mark. Mend it, and run the same "
+            f"command again. The first fault: {faults[0]}"
+        )
 
 
 def _grade(
     args: argparse.Namespace, roster: Roster, owners: list[Owner], due: datetime | None, outputs: Outputs
-) -> "list[Row]":
+) -> list[str]:
+    """Returns how the machine failed, for each row that has no mark because it did."""
     from ..course.labs import exercises
     from ..runtime.host.machine import cores, free_memory
     from ..teaching.gradebook.results import Journal
@@ -101,7 +103,6 @@ def _grade(
     notebooks = [file.notebook for file in files if file.notebook]
     isolation = Isolation() if args.no_sandbox else isolation_for(notebooks)
     outputs.table.parent.mkdir(parents=True, exist_ok=True)
-    require_writable(outputs.table)
     _list_skipped(owners, {file.name for file in files})
 
     journal = Journal(outputs.journal, args.exercises or [])
@@ -109,8 +110,6 @@ def _grade(
     if seed is None:
         seed = mode([each.seed for each in notebooks if each.seed is not None] or [0])
     hidden_seed = journal.hidden_seed if args.hidden_seed is None else args.hidden_seed
-    if hidden_seed is None:
-        hidden_seed = secrets.randbelow(10**9)
     rules = Rules(seed, hidden_seed, args.timeout, args.lab, args.part_marks, args.seed_per_student)
     print(f"Running students' code, with --seed {seed} --hidden-seed {hidden_seed}.", flush=True)
     jobs = args.jobs or max(1, min(cores(), free_memory() // 2**30))
@@ -120,7 +119,7 @@ def _grade(
         print(f"The deadline is {due.isoformat(timespec='seconds')}.")
         if unknown := sum(bool(row.grade.submission) and row.lateness.late is None for row in rows):
             print(f"For {unknown}, nothing says when they came; add a column `submitted` to the roster.")
-    return rows
+    return [row.grade.fault for row in rows if row.grade.fault]
 
 
 def _require_no_loss(args: argparse.Namespace, outputs: Outputs) -> None:

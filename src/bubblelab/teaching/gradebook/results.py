@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -69,7 +70,7 @@ class Journal:
         self.path = path
         checks = [*own_exercises, *sorted((PACKAGE / "course").rglob("*.py"))]
         self.checks = version("bubblelab"), [hashlib.sha256(each.read_bytes()).digest() for each in checks]
-        self.hidden_seed: int | None = None
+        self.hidden_seed = secrets.randbelow(10**9)  # unless a stopped run had one
         self.grades: dict[str, Grade] = {}
         text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
         for line in text.splitlines():

@@ -105,8 +105,8 @@ def take_fresh_roster(roster: Roster, outputs: Outputs) -> None:
     results.save(outputs.results, replace(stored, histories=histories, assignments=assignments))
 
 
-def report(batch_rows: list[Row], outputs: Outputs) -> None:
-    """Write every file, say what needs a person, and fail if the machine did so in this batch."""
+def report(outputs: Outputs) -> None:
+    """Write every file, and say what needs a person."""
     rows, news = _write_all(outputs)
     marked = sum(row.has_mark for row in rows)
     print(f"Graded {marked}: see {outputs.table}, {outputs.feedback}/ and {outputs.sheet}.")
@@ -120,11 +120,6 @@ def report(batch_rows: list[Row], outputs: Outputs) -> None:
             print(f"{count} {what}.")
     for line in [*_without_marks(rows), *news]:
         print(line)
-    if faults := [row.grade.fault for row in batch_rows if row.grade.fault]:
-        raise RuntimeError(
-            f"This machine failed to grade {len(faults)}, which got no mark. Mend it, and run the same "
-            f"command again. The first fault: {faults[0]}"
-        )
 
 
 def _without_marks(rows: list[Row]) -> list[str]:
