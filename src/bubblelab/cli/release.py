@@ -74,6 +74,8 @@ def _require_possible(args: argparse.Namespace, labs: list[LabId]) -> None:
     """All that can be refused is refused before anything is written."""
     for lab in labs:
         materials.lab_path(lab)
+    if args.exercises == []:
+        raise ValueError("--exercises needs at least one file.")
     if args.exercises:
         refuse_windows()  # workers prove them
     if args.gradescope:

@@ -50,6 +50,7 @@ def test_an_edition_has_the_chosen_labs_with_their_seed_and_no_secret(tmp_path):
     [
         (".", "not empty"),
         ("new --labs 77", "no notebook for lab 77"),
+        ("new --exercises", "at least one file"),
         ("new --gradescope new/a.zip", "outside"),
         ("new --gradescope a.zip --gradescope-minutes 41", "40 minutes at most"),
         ("new --gradescope-minutes 20", "give --gradescope"),
