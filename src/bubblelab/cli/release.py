@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
     minutes = args.gradescope_minutes or DEFAULT_MINUTES
     rules = args.seed, args.hidden_seed, args.timeout, None, args.part_marks, args.seed_per_student
     settings = Settings(*rules, labs=labs, minutes=minutes)
-    with own.use(args.exercises) as exercises:
+    with own.use(args.exercises or []) as exercises:
         prove(exercises, labs, settings)
         write_edition(args.folder, labs, args.seed, args.seed_per_student, address)
         if args.gradescope:
@@ -74,6 +74,8 @@ def _require_possible(args: argparse.Namespace, labs: list[LabId]) -> None:
     """All that can be refused is refused before anything is written."""
     for lab in labs:
         materials.lab_path(lab)
+    if args.exercises == []:
+        raise ValueError("--exercises needs at least one file.")
     if args.exercises:
         refuse_windows()  # workers prove them
     if args.gradescope:

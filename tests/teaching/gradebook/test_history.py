@@ -482,3 +482,80 @@ def test_a_doubt_does_not_make_the_punctual_notebook_lose_a_tie():
     grade(files, roster=CANVAS)
     assert settle("s002", "second", "0") == 0
     assert [(row["total"], row["late"]) for row in table() if row["id"] == "s002"] == [("6", "no")]
+
+
+ON_TIME, LATE = "astudent_4101_901_a.ipynb", "astudent_LATE_4101_902_a.ipynb"
+
+
+@pytest.mark.parametrize("name", ["in.zip", "late.zip"])
+@pytest.mark.parametrize(("points", "counted"), [(5, ("14", "no")), (14, ("14", "no")), (20, ("20", "yes"))])
+def test_a_late_copy_that_is_graded_alone_counts_only_if_it_is_better(points, counted, name):
+    grade({ON_TIME: lab(14, code="first = 1")}, roster=CANVAS)
+    for _ in range(2):
+        grade({LATE: lab(points)}, roster=CANVAS, name=name)
+        assert table("grades.csv", "total", "late")[0] == counted
+        assert table("grades-canvas.csv", "Lab 3: 1F1B (77)")[1:] == [counted[:1]]
+    grade({ON_TIME: lab(14, code="first = 1")}, roster=CANVAS)
+    assert table("grades.csv", "total", "late")[0] == counted
+
+
+def test_the_worse_of_two_notebooks_takes_no_mark_when_it_is_regraded_alone():
+    grade({LATE: lab(5), ON_TIME: lab(14)}, roster=CANVAS)
+    grade({LATE: lab(5)}, roster=CANVAS)
+    assert table("grades.csv", "total", "regrade")[0] == ("14", "yes")
+
+
+@pytest.mark.parametrize(("mark", "total"), [("0", "12"), ("6", "16")])
+def test_a_late_copy_waits_for_a_doubt_that_may_beat_it(mark, total):
+    grade({ON_TIME: lab(10, doubt=SLOW)}, roster=CANVAS)
+    grade({LATE: lab(12)}, roster=CANVAS)
+    assert table()[0]["total"] == ""
+    assert settle("s001", "second", mark) == 0
+    assert table()[0]["total"] == total
+
+
+def test_a_mark_by_other_rules_does_not_compete_with_a_late_copy():
+    grade({ON_TIME: lab(14)}, "--part-marks", roster=CANVAS)
+    grade({LATE: lab(5)}, roster=CANVAS)
+    assert table("grades.csv", "total", "regrade")[0] == ("5", "yes")
+
+
+def test_the_same_notebook_handed_in_again_stays_punctual():
+    for name in (ON_TIME, LATE):
+        grade({name: lab(14)}, roster=CANVAS)
+        assert table("grades.csv", "total", "late")[0] == ("14", "no")
+    grade({ON_TIME: lab(14), LATE: lab(20)}, roster=CANVAS)
+    assert table("grades.csv", "total", "late")[0] == ("20", "yes")
+
+
+@pytest.mark.parametrize(("points", "final"), [(5, "17"), (14, "17"), (20, "23")])
+def test_a_resubmitters_written_mark_outlasts_a_regrade_of_both_downloads(points, final):
+    sheet = Path("grades-written.md")
+    downloads = {
+        "in.zip": {ON_TIME: lab(14, written="It halves.")},
+        "late.zip": {LATE: lab(points, written="It stays the same.")},
+    }
+    for name, files in downloads.items():
+        grade(files, roster=CANVAS, name=name)
+        sheet.write_text(sheet.read_text().replace("\nMark: \n", "\nMark: 3\n"))
+    assert main(["grade", *downloads, "--roster", "roster.csv"]) == 0
+    assert table("grades.csv", "written", "final")[0] == ("3", final)
+
+
+def test_results_of_format_5_know_who_has_left():
+    shutil.copy(ROOT / "tests/stored/grades-results-5.json", "grades-results.json")
+    assert main(["grade", "--marks-only"]) == 0
+    assert table("grades.csv", "id", "total") == [("s001", "4"), ("s002", "9")]
+    assert table("grades-moodle.csv", "ID number") == [("s002",)]
+
+
+def test_an_exercise_is_withdrawn_from_the_whole_class_under_the_same_csv(capsys):
+    files = {f"s00{n}.ipynb": lab(n, written="Because.", code='lab.check("first", first)') for n in (1, 2)}
+    grade(files, *own_exercise(), roster=PLAIN)
+    sheet = Path("grades-written.md")
+    sheet.write_text(sheet.read_text().replace("\nMark:", "\nMark: 3"))
+    grade(files, roster=PLAIN, code=2)
+    assert "--exercises with no file" in capsys.readouterr().err
+    grade({"s001.ipynb": files["s001.ipynb"]}, "--exercises", roster=PLAIN, code=2)
+    grade(files, "--exercises", roster=PLAIN)
+    assert table("grades.csv", "final", "final_possible")[:2] == [("4", "24"), ("5", "24")]

@@ -29,6 +29,7 @@ Lines = dict[str, dict[str, str]]  # of one lab's import, by student
 class Imports:
     texts: dict[Path, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # what to know before importing them
+    arrived: dict[int, float] = field(default_factory=dict)  # our scores that are newly there, by id(row)
 
     def warn(self, about: str, students: list[str]) -> None:
         if students:
@@ -39,9 +40,11 @@ def imports(rows: list[Row], assignments: dict[str, str], outputs: Outputs) -> I
     """`assignments` are the columns of Canvas's gradebook, with their points."""
     current = labs_set(row.grade.lab for row in rows if row.latest and row.grade.submission)
     made = Imports()
+    left = dict.fromkeys(row.label for row in rows if row.has_mark and row.has_left)
+    made.warn("To import the marks of those who have left, give a --roster that has them", list(left))
     canvas, worksheets, moodle = {}, {}, {}
     for lab in sorted({row.grade.lab for row in rows if row.grade.lab is not None}, key=course_order):
-        marked = [row for row in rows if row.has_mark and row.grade.lab == lab]
+        marked = [row for row in rows if row.has_mark and not row.has_left and row.grade.lab == lab]
         canvas[lab] = _for_canvas(made, lab, marked, assignments)
         if any(row.student.moodle_id for row in marked):
             worksheets[lab] = _for_a_worksheet(made, lab, marked)
@@ -136,10 +139,12 @@ def _free_to_change(
     for row in rows:
         then = (row.first_record or row.student.record).get(column, "").strip("-")
         now = (row.student.record | row.later_record).get(column, then).strip("-")
-        is_ours = any(_same_number(now, score) for score in [row.score, row.grade.total, *row.scores])
-        if now.upper() == EXCUSED or (now and now != then and not is_ours):
+        ours = [score for score in [row.score, *row.scores] if _same_number(now, score)]
+        if now.upper() == EXCUSED or (now and now != then and not ours):
             kept.append(f"{row.label} keeps {now}")
             continue
+        if ours and now != then:
+            made.arrived[id(row)] = ours[0]
         free.append(row)
         if now and not _same_number(now, row.score) and (row.score or not skips_zeros):
             changed.append(f"{row.label} from {now} to {row.score:g}")

@@ -2,40 +2,38 @@
 
 import math
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from ...course.lab_calls import read_calls
 from ...course.labs import LabId, added, every_exercise
 from ...course.notebook import Notebook
-from ..marking.choice import doubted
+from ..marking.choice import at_most, better, doubted
+from ..marking.grade import Grade
+from ..roster.lateness import Lateness
 from ..roster.owners import Owner
 from ..roster.roster import Roster
 from ..roster.submissions import File
+from .doubts import TypedMarks, settled
 from .row import Row
 
-History = list[Row]  # of one student and lab: the last row, after an earlier one if that has more marks
-Settle = Callable[[Row], Row]  # adds the marks that the instructor has typed
+History = list[Row]  # of one student and lab: the rows that may still count, with the latest last
 
 
-def merged(earlier: list[History], batch: list[Row], roster: Roster, settle: Settle) -> list[History]:
+def merged(earlier: list[History], batch: list[Row], roster: Roster, typed: TypedMarks) -> list[History]:
     """Earlier rows keep their order, and new ones follow."""
-    found = [[replace(with_line_of(roster, row), latest=False) for row in each] for each in earlier]
-    unclaimed = dict(enumerate(earlier))
-    for row in batch:
+    kept = {
+        place: [replace(row, latest=False) for row in history]
+        for place, history in enumerate(with_roster(earlier, roster))
+    }
+    changed = {}
+    for end, row in enumerate(batch, start=len(earlier)):
         if earlier and row.status == "missing" and row.grade.lab is None:
             continue  # the batch has no lab to be missing
-        same = [index for index, history in unclaimed.items() if _is_regraded_by(history[-1], row)]
-        history = _with(row, [each for index in same for each in found[index]], settle)
-        for index in same:
-            del unclaimed[index]
-            found[index] = []
-        if same:
-            found[same[0]] = history
-        else:
-            found.append(history)
-    return [history for history in found if history]
+        same = [place for place, history in kept.items() if _is_regraded_by(history[-1], row)]
+        before = [each for place in same for each in kept.pop(place)]
+        changed[min(same, default=end)] = _with(row, before, typed) if before else [row]
+    return [history for _, history in sorted((kept | changed).items())]
 
 
 def disputed(earlier: list[History], batch: list[Row], files: list[File]) -> tuple[list[History], list[Row]]:
@@ -98,16 +96,20 @@ def require_the_same_marking(
         is_regraded = any(map(row.student.is_same_as, students)) or paths & row.files.keys()
         if is_regraded or row.grade.lab is None or row.grade.lab not in labs:
             continue
-        if row.grade.part_marks not in (None, part_marks):
-            how = "without --part-marks" if part_marks else "with --part-marks"
-        elif row.grade.own_checks not in (None, added.digests(row.grade.lab)):
-            how = "with other --exercises, or before you changed one"
-        else:
-            continue
-        raise ValueError(
-            f"The earlier mark of {row.label} was given {how}. "
-            "Grade these in the same way, or grade the whole class again."
-        )
+        if how := _other_marking(row.grade, part_marks, added.digests(row.grade.lab)):
+            raise ValueError(
+                f"The earlier mark of {row.label} was given {how}. "
+                "Grade these in the same way, or grade the whole class again."
+            )
+
+
+def _other_marking(grade: Grade, part_marks: bool | None, own_checks: dict[str, str] | None) -> str:
+    """How it was marked, if that was not in this way."""
+    if grade.part_marks not in (None, part_marks):
+        return "without --part-marks" if part_marks else "with --part-marks"
+    if grade.own_checks not in (None, own_checks):
+        return "with other --exercises, or before you changed one"
+    return ""
 
 
 def require_the_same_exercises(earlier: list[History], batch: list[tuple[Notebook, LabId | None]]) -> None:
@@ -119,51 +121,104 @@ def require_the_same_exercises(earlier: list[History], batch: list[tuple[Noteboo
                 continue
             if (lab, name) in marked and name not in every_exercise(lab):
                 raise ValueError(
-                    f"The earlier marks include {name}. Give --exercises again. To withdraw it, grade under "
-                    "a new --csv, copy your two sheets of marks over that run's, and run --marks-only."
+                    f"The earlier marks include {name}. Give --exercises again. To withdraw it, grade the "
+                    "whole class, and give --exercises with no file."
                 )
 
 
-def with_score(history: History, row: Row) -> History:
-    """Remember the score that it shows, so that in a gradebook this can be told from a person's mark."""
+def with_score(history: History, row: Row, arrived: float | None) -> History:
+    """Remember the score that it shows, so that in a gradebook this can be told from a person's mark.
+
+    Once a score has `arrived` there, only a person can bring back what was there before.
+    """
     scores = [*(each for each in row.scores if each != row.score), row.score] if row.has_mark else row.scores
-    return [replace(each, scores=scores) for each in history]
+    if arrived is None:
+        return [replace(each, scores=scores) for each in history]
+    line = row.student.record | row.later_record
+    return [replace(each, scores=scores[scores.index(arrived) :], first_record=line) for each in history]
 
 
-def shown(history: History, settle: Settle) -> Row:
+def shown(history: History, typed: TypedMarks) -> Row:
     """The row that the table, the feedback and the imports give."""
-    first, last = settle(history[0]), settle(history[-1])
-    if _marks(last) >= _marks(first):
+    rows = _with_every_written_answer([settled(row, typed) for row in _standing(history, typed)])
+    best, last = _best(rows), rows[-1]
+    if best is last:
         return last
-    if last.grade.possible != first.grade.possible:  # one import cannot hold both scales
-        remark = f"The earlier mark no longer counts; the exercises were then out of {first.grade.possible}."
+    if last.grade.possible != best.grade.possible:  # one import cannot hold both scales
+        remark = f"The earlier mark no longer counts; the exercises were then out of {best.grade.possible}."
         return replace(last, remark=remark)
     work = last.grade.submission or "the last batch"
     remark = f"This earlier mark stays, since {work} has none yet. {last.grade.doubt}".strip()
-    return replace(first, remark=remark, latest=last.latest)
+    if last.has_mark:
+        remark = f"The best notebook counts; {work}, which was graded later, earns {last.grade.total:g}."
+    return replace(best, remark=remark, latest=last.latest)
 
 
-def _with(new: Row, earlier: list[Row], settle: Settle) -> History:
-    if not earlier:
-        return [new]
-    best = max(reversed(earlier), key=lambda row: _marks(settle(row)))
-    old = settle(best)
-    if new.status == "missing" and (old.has_mark or best.grade.submission):
-        return [best] if best is earlier[-1] else [best, earlier[-1]]
+def _with_every_written_answer(rows: list[Row]) -> list[Row]:
+    """In the words that one batch of all these notebooks would give, so that one mark holds for both."""
+    marked = [row for row in rows if row.has_mark]
+    if len(marked) < 2:
+        return rows
+    late = [row.grade.submission for row in marked if row.lateness.late]
+    written = better([row.grade for row in marked], late).written
+    return [replace(row, grade=replace(row.grade, written=written)) for row in rows]
+
+
+def _with(new: Row, earlier: History, typed: TypedMarks) -> History:
+    earlier = _standing(earlier, typed)
+    old = _best([settled(row, typed) for row in earlier])
+    if new.status == "missing" and (old.has_mark or old.grade.submission):
+        return earlier
     new = replace(new, scores=old.scores)
-    if old.has_the_work_of(new):
-        new = replace(new, first_record=old.first_record or old.student.record)
-        if new.lateness.late is None or (new.lateness.hours is None and old.lateness.hours is not None):
-            new = replace(new, lateness=old.lateness)  # this run was given no deadline
-    if _marks(old) > _marks(new):
-        return [best, new]
-    if old.by_hand is not None and settle(new).by_hand is None:
-        return [replace(new, remark=f"This takes the place of the {old.by_hand:g} that you gave by hand.")]
+    if same := next(filter(new.has_the_work_of, [old, *earlier]), None):
+        new = replace(new, first_record=same.first_record or same.student.record)
+        new = replace(new, lateness=_lateness(same, new))
+    if old.has_mark and new.has_mark:
+        new = replace(new, remark=f"{new.remark} {_change(old, new)}".strip())
+    return _standing([*earlier, new], typed)
+
+
+def _lateness(old: Row, new: Row) -> Lateness:
+    """A run with no deadline keeps the hours, and handing a notebook in again does not make it late."""
+    then, now = old.lateness, new.lateness
+    knew_more = now.hours is None and (then.hours is not None or then.late is False)
+    return then if now.late is None or (knew_more and old.counted == new.counted) else now
+
+
+def _change(old: Row, new: Row) -> str:
+    if old.by_hand is not None:
+        return f"This takes the place of the {old.by_hand:g} that you gave by hand."
     was_late = ", which was late" if old.lateness.late and not new.lateness.late else ""
-    if old.has_mark and (new.grade.total != old.grade.total or was_late):
-        remark = f"An earlier run gave {old.grade.total:g} for {old.grade.submission}{was_late}."
-        return [replace(new, remark=f"{new.remark} {remark}".strip())]
-    return [new]
+    if new.grade.total != old.grade.total or was_late:
+        return f"An earlier run gave {old.grade.total:g} for {old.grade.submission}{was_late}."
+    return ""
+
+
+def _standing(history: History, typed: TypedMarks) -> History:
+    """Without the rows whose place a later one has taken."""
+    rows = [settled(row, typed) for row in history]
+    return [history[n] for n, old in enumerate(rows) if not any(_replaces(new, old) for new in rows[n + 1 :])]
+
+
+def _replaces(new: Row, old: Row) -> bool:
+    """It needs as many marks. Another notebook that is marked in the same way only competes with the old."""
+    if _marks(new) < _marks(old):
+        return False
+    if not _marks(old) or not old.files or not old.status == new.status == "graded":
+        return True
+    is_regraded = next(iter(old.files)) in new.files or old.counted in new.files.values()
+    return is_regraded or bool(_other_marking(old.grade, new.grade.part_marks, new.grade.own_checks))
+
+
+def _best(rows: list[Row]) -> Row:
+    """A later row must be sure to earn as much, and in a tie be as punctual."""
+    best, *later = rows
+    for row in later:
+        most = round(sum(at_most(best.grade).values()), 2)
+        is_as_good = (row.grade.total, not row.lateness.late) >= (most, not best.lateness.late)
+        if _marks(row) >= _marks(best) and is_as_good:
+            best = row
+    return best
 
 
 def _marks(row: Row) -> float:
@@ -175,14 +230,21 @@ def _marks(row: Row) -> float:
     )
 
 
+def with_roster(histories: list[History], roster: Roster) -> list[History]:
+    """A roster that has none of a lab's students, such as another section's, says nothing of them."""
+    labs = {row.grade.lab for *_, row in histories if any(map(row.student.is_same_as, roster.students))}
+
+    def updated(row: Row) -> Row:
+        has_left = bool(row.student.record) and not any(map(row.student.is_same_as, roster.students))
+        return replace(row, later_record=line_of(roster, row) or row.later_record, has_left=has_left)
+
+    return [[updated(row) if row.grade.lab in labs else row for row in each] for each in histories]
+
+
 def line_of(roster: Roster, row: Row) -> dict[str, str]:
     # Moodle's worksheet for another assignment has other numbers, and says nothing of this one's grade.
     same = (each for each in roster.students if each.moodle_id == row.student.moodle_id)
     return next((each.record for each in same if each.is_same_as(row.student)), {})
-
-
-def with_line_of(roster: Roster, row: Row) -> Row:
-    return replace(row, later_record=line_of(roster, row) or row.later_record)
 
 
 def _is_regraded_by(old: Row, new: Row) -> bool:

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import secrets
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ..roster.students import Student
 from .history import History
 from .row import Row
 
-RESULTS_FORMAT = 4
+RESULTS_FORMAT = 5
 JOURNAL_FORMAT = 1
 NOT_STORED = ("by_hand", "written", "alike")  # a typed mark's only home is the sheet that it is typed into
 
@@ -69,7 +70,7 @@ class Journal:
         self.path = path
         checks = [*own_exercises, *sorted((PACKAGE / "course").rglob("*.py"))]
         self.checks = version("bubblelab"), [hashlib.sha256(each.read_bytes()).digest() for each in checks]
-        self.hidden_seed: int | None = None
+        self.hidden_seed = secrets.randbelow(10**9)  # unless a stopped run had one
         self.grades: dict[str, Grade] = {}
         text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
         for line in text.splitlines():
@@ -99,7 +100,8 @@ def _row(entry: dict[str, Any]) -> Row:
         "grade": _grade(entry["grade"]),
         "lateness": Lateness(**entry["lateness"]),
     }
-    return Row(**{name: value for name, value in (entry | parts).items() if name != "earlier"})
+    row = Row(**{name: value for name, value in (entry | parts).items() if name != "earlier"})
+    return replace(row, scores=[row.grade.total]) if "scores" not in entry and row.has_mark else row
 
 
 def _grade(entry: dict[str, Any]) -> Grade:

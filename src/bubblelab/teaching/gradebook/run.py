@@ -4,7 +4,6 @@ import sys
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 
 from ...course.labs import lab_name
@@ -36,12 +35,15 @@ class Run:
     rules: Rules
     due: datetime | None
     isolation: Isolation
+    withdraws: bool  # the instructor has said that none of their own exercises counts
 
 
 def check(outputs: Outputs) -> None:
     """Refuse a bad mark or damaged results now, and not after the whole class has been graded."""
     sheet.read(outputs.sheet)
-    _settled(results.load(outputs.results).histories, doubts.read(outputs.doubts))
+    typed = doubts.read(outputs.doubts)
+    for each in results.load(outputs.results).histories:
+        history.shown(each, typed)
 
 
 def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int) -> list[Row]:
@@ -52,7 +54,8 @@ def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int)
     history.require_the_same_class(so_far, run.roster, run.owners)
     history.require_the_same_marking(so_far, run.owners, labs, run.rules.part_marks)
     submissions = list(zip(notebooks, labs))
-    history.require_the_same_exercises(so_far, submissions)
+    if not run.withdraws:
+        history.require_the_same_exercises(so_far, submissions)
     keys = [journal.key(notebook, run.rules) for notebook in notebooks]
     grades = {index: journal.grades[key] for index, key in enumerate(keys) if key in journal.grades}
     left = [index for index in range(len(keys)) if index not in grades]
@@ -68,9 +71,8 @@ def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int)
         known = [grades.get(n) or faulty(*each, INTERRUPTED) for n, each in enumerate(submissions)]
         rows = make_rows(run.owners, list(zip(run.files, known)), run.rules, run.due)
         earlier = results.load(outputs.results)
-        settle = partial(doubts.settled, typed=doubts.read(outputs.doubts))
         histories, rows = history.disputed(earlier.histories, rows, run.files)
-        histories = history.merged(histories, rows, run.roster, settle)
+        histories = history.merged(histories, rows, run.roster, doubts.read(outputs.doubts))
         assignments = run.roster.assignments or earlier.assignments
         results.save(outputs.results, results.Results(histories, assignments, earlier.outputs))
         return rows
@@ -93,7 +95,7 @@ def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int)
 def take_fresh_roster(roster: Roster, outputs: Outputs) -> None:
     """For the marks that have been changed in the gradebook since the work was graded."""
     stored = results.load(outputs.results)
-    histories = [[history.with_line_of(roster, row) for row in each] for each in stored.histories]
+    histories = history.with_roster(stored.histories, roster)
     if not any(history.line_of(roster, row) for *_, row in histories):
         raise ValueError(
             "Nobody on this roster has been graded under this --csv. For Moodle's downloads, give the same "
@@ -103,12 +105,8 @@ def take_fresh_roster(roster: Roster, outputs: Outputs) -> None:
     results.save(outputs.results, replace(stored, histories=histories, assignments=assignments))
 
 
-def _settled(histories: list[history.History], typed: dict[str, doubts.Typed]) -> list[Row]:
-    return [history.shown(each, partial(doubts.settled, typed=typed)) for each in histories]
-
-
-def report(batch_rows: list[Row], outputs: Outputs) -> None:
-    """Write every file, say what needs a person, and fail if the machine did so in this batch."""
+def report(outputs: Outputs) -> None:
+    """Write every file, and say what needs a person."""
     rows, news = _write_all(outputs)
     marked = sum(row.has_mark for row in rows)
     print(f"Graded {marked}: see {outputs.table}, {outputs.feedback}/ and {outputs.sheet}.")
@@ -122,11 +120,6 @@ def report(batch_rows: list[Row], outputs: Outputs) -> None:
             print(f"{count} {what}.")
     for line in [*_without_marks(rows), *news]:
         print(line)
-    if faults := [row.grade.fault for row in batch_rows if row.grade.fault]:
-        raise RuntimeError(
-            f"This machine failed to grade {len(faults)}, which got no mark. Mend it, and run the same "
-            f"command again. The first fault: {faults[0]}"
-        )
 
 
 def _without_marks(rows: list[Row]) -> list[str]:
@@ -144,12 +137,17 @@ def _write_all(outputs: Outputs) -> tuple[list[Row], list[str]]:
     """Runs no student's code. Returns the table's rows, and what the instructor should be told."""
     stored = results.load(outputs.results)
     typed = doubts.read(outputs.doubts)
-    rows = _with_written_marks_and_likeness(_settled(stored.histories, typed), outputs.table)
+    rows = _with_written_marks_and_likeness(
+        [history.shown(each, typed) for each in stored.histories], outputs.table
+    )
     imports = gradebooks.imports(rows, stored.assignments, outputs)
     texts = {outputs.table: BYTE_ORDER_MARK + reports.table(rows)}
     texts |= reports.feedback_files(rows, outputs.feedback) | imports.texts
     digests, moved = publish(texts, stored.outputs, outputs)
-    histories = [history.with_score(each, row) for each, row in zip(stored.histories, rows, strict=True)]
+    histories = [
+        history.with_score(each, row, imports.arrived.get(id(row)))
+        for each, row in zip(stored.histories, rows, strict=True)
+    ]
     results.save(outputs.results, replace(stored, histories=histories, outputs=digests))
     if text := doubts.sheet([row for each in stored.histories for row in each], typed):
         with replacing(outputs.doubts) as draft:
