@@ -15,7 +15,8 @@ import torch.distributed as dist
 from ...runtime.processes.failures import WorkerError
 from ...runtime.processes.pool import Pool
 from ...runtime.processes.windows import refuse_windows
-from ..exercise import TooSlow, Unanswered, Wrong
+from ...runtime.shipping.pickling import pickled
+from ..exercise import Answer, TooSlow, Unanswered, Wrong
 from .excerpt import Excerpt
 from .guard import guarded, limit_memory, offer_display
 
@@ -37,6 +38,15 @@ def start_workers(ranks: int) -> Pool[Any]:
         cause = f"{type(error).__name__}: {error}"
         raise MachineFault(f"This machine could not start a check's processes ({cause}).") from error
     return pool
+
+
+def sendable(name: str, answer: Answer) -> bytes:
+    if not callable(answer):
+        raise Wrong(f"{name}: the answer must be a function or a class; got {answer!r:.60}.")
+    try:
+        return pickled(answer, name)
+    except ValueError as error:
+        raise Wrong(str(error)) from None
 
 
 @dataclass

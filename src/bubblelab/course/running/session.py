@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..checking.guard import limit_memory
-from ..exercise import Answer, Case, Wrong, is_stub
-from ..judge import Settings
+from ..exercise import Answer, Wrong, is_stub
 from ..labs import added
 from ..seeds import seed_for
 from .answers import Snapshot, snapshot
@@ -31,7 +30,7 @@ class Findings:
 
 
 class Session:
-    """It is the judge of each Lab that the notebook makes. It takes over the process, so a worker has one."""
+    """Each Lab in the notebook hands it the answers. It takes over the process, so a worker has one."""
 
     def __init__(self, names: list[str], seed: int, folder: Path, checks: dict[str, str]) -> None:
         self.names = names
@@ -42,7 +41,8 @@ class Session:
         self.found = Findings()
         added.register(checks)
         os.environ.update(IPYTHONDIR=str(folder.with_name("ipython")), MPLBACKEND="agg", PYTHONBREAKPOINT="0")
-        self.shell = GradingShell.start(self, self._note, self._note_install)
+        self.shell = GradingShell.start(self._note, self._note_install)
+        self.shell.grader = self
         self.environment = dict(os.environ)
         os.chdir(folder)
         sys.path.insert(0, "")  # as in a kernel
@@ -54,7 +54,7 @@ class Session:
         self.failing = failing
         self.found = Findings()
         if cell == END:
-            self._keep_all()
+            self.keep_all()
         else:
             self._note(self.shell.run_as(cell.file, cell.text))
         return self.found
@@ -67,23 +67,14 @@ class Session:
             self.found.notes.append(f"The `Lab` in {self.cell.place} has another seed than the grader.")
         return self.graders_seed
 
-    def check(self, lab: Settings, name: str, answer: Answer) -> None:
+    def check(self, name: str, answer: Answer) -> None:
         is_known_to_fail = len(self.found.checks) in self.failing
         if name not in self.names:
             self.found.unknown.append(str(name))
         elif not self._keep(name, answer, raises=True) or is_known_to_fail:
             raise Wrong(f"{name}: fails.")
 
-    def check_all(self, lab: Settings) -> None:
-        self._keep_all()
-
-    def show(self, lab: Settings, name: str, answer: Answer, case: Case) -> None:
-        """Nobody is watching."""
-
-    def summary(self, lab: Settings) -> None:
-        """Nobody is watching."""
-
-    def _keep_all(self) -> None:
+    def keep_all(self) -> None:
         for name in self.names:
             self._keep(name, self.shell.user_ns.get(name), raises=False)
 

@@ -9,8 +9,6 @@ from IPython.core.compilerop import CachingCompiler
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from ..judge import Judge
-
 INSTALLS = re.compile(
     r"\b(pip3?|conda|(micro)?mamba|uv|apt(-get)?)\b.*\b((un)?install|add|remove|sync|upgrade)\b"
 )
@@ -24,13 +22,13 @@ class NamingCompiler(CachingCompiler):
 
 
 class GradingShell(InteractiveShell):
-    judge: Judge  # a Lab that is made in this shell takes it
+    grader: object  # a Lab that is made in this shell hands it the answers
     on_error: Callable[[BaseException | None], None]
     on_install: Callable[[], None]
 
     @classmethod
     def start(
-        cls, judge: Judge, on_error: Callable[[BaseException | None], None], on_install: Callable[[], None]
+        cls, on_error: Callable[[BaseException | None], None], on_install: Callable[[], None]
     ) -> "GradingShell":
         config = Config(
             HistoryManager={"enabled": False},
@@ -38,7 +36,6 @@ class GradingShell(InteractiveShell):
             DisplayFormatter={"active_types": ["text/plain"]},
         )
         shell = cls.instance(config=config, compiler_class=NamingCompiler)
-        shell.judge = judge
         shell.on_error = on_error
         shell.on_install = on_install
         return shell

@@ -3,14 +3,12 @@
 import html
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from ...files import read_json
 from ...locations import MATERIALS
 from ..exercise import Exercise
 from ..handout.materials import lab_path
-from ..judge import Settings
 from ..labs import LabId
 from .saved_notebook import candidates
 
@@ -19,44 +17,34 @@ WRITTEN = "written"  # stands for the written question, where an exercise's name
 MARKER = re.compile(r"^ *(###|===) (BEGIN|END) SOLUTION.*\n?", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Hints:
-    """Shows as closed boxes, each inside the one before, which open with no kernel."""
-
-    exercise: Exercise
-    afterwards: str  # what is left once the hints are spent
-
-    def __repr__(self) -> str:
-        return how_to_ask(self.exercise.name)
-
-    def _repr_html_(self) -> str:
-        hints = self.exercise.hints
-        inner = _box("Still stuck?", self.afterwards, "")
-        for number in range(len(hints), 0, -1):
-            inner = _box(f"Hint {number} of {len(hints)}", hints[number - 1], inner)
-        return inner
+def boxes(exercise: Exercise, afterwards: str) -> dict[str, str]:
+    """By MIME type: the hints as closed boxes, each inside the one before, which open with no kernel."""
+    hints = exercise.hints
+    inner = _box("Still stuck?", afterwards, "")
+    for number in range(len(hints), 0, -1):
+        inner = _box(f"Hint {number} of {len(hints)}", hints[number - 1], inner)
+    return {"text/html": inner, "text/plain": how_to_ask(exercise.name)}
 
 
 def how_to_ask(name: str) -> str:
     return f'For a hint, run lab.hint("{name}") in a cell of its own, and again for the next.'
 
 
-def after_the_last(name: str, lab: Settings, folder: Path) -> str:
+def after_the_last(name: str, lab: LabId, seed: int, folder: Path) -> str:
     look = f'`lab.show("{name}", {name})` shows what your answer does on one case.'
-    solution = why_no_solutions(lab, folder) or f'`lab.solution("{name}")` shows the worked solution.'
+    solution = why_no_solutions(lab, seed, folder) or f'`lab.solution("{name}")` shows the worked solution.'
     return f"There are no more hints. {look} {solution}"
 
 
-def why_no_solutions(lab: Settings, folder: Path) -> str:
+def why_no_solutions(lab: LabId, seed: int, folder: Path) -> str:
     """Empty in self-study. A class's lab is known by its own marks, whichever copy of the package runs it."""
-    notebooks = candidates(folder, lab.number)
+    notebooks = candidates(folder, lab)
     in_edition = (folder.parent / ".github" / "workflows" / "labs.yml").exists()
     if in_edition or any(map(_is_stamped_for_a_class, notebooks)):
         return "A class edition has no worked solutions or model answers; ask your instructor."
-    if lab.seed != 0:
+    if seed != 0:
         return (
-            f"With seed={lab.seed} this is a class edition's lab, "
-            "which has no worked solutions or model answers."
+            f"With seed={seed} this is a class edition's lab, which has no worked solutions or model answers."
         )
     if not SOLUTIONS.is_dir():
         return "This copy of the course has no worked solutions or model answers; its repository has them."

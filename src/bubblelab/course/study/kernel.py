@@ -43,16 +43,11 @@ def _count_as_run(result: "ExecutionResult | None") -> None:
         result.error_before_exec = result.error_in_exec = None
 
 
-def show(value: object) -> None:
+def show(value: object, raw: bool = False) -> None:
+    """A `raw` value is a dict of its forms, by MIME type."""
     from IPython.display import display
 
-    display(value)
-
-
-def show_markdown(text: str) -> None:
-    from IPython.display import display
-
-    display({"text/markdown": text, "text/plain": text}, raw=True)
+    display(value, raw=raw)
 
 
 def after_this_cell(action: Callable[[], None]) -> None:

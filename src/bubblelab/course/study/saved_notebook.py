@@ -2,21 +2,17 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..checking.attempt import MachineFault
 from ..exercise import is_stub
 from ..fingerprints import Namespace, fingerprint
 from ..handout.materials import original
-from ..judge import Settings
 from ..labs import LabId
 from ..notebook import Notebook, parse
 from ..progress import Result
+from ..running.task import ExerciseMark, Task
 from . import kernel
 from .scorecard import Scorecard, print_points
-
-if TYPE_CHECKING:
-    from ..running.scoring import ExerciseMark
 
 GRADERS_TIMEOUT = 20  # seconds, unless the instructor gives more
 
@@ -38,15 +34,14 @@ def find_notebook(folder: Path, lab: LabId) -> Path:
     return copies[0]
 
 
-def mark_as_saved(path: Path, lab: Settings, scorecard: Scorecard) -> None:
+def mark_as_saved(path: Path, scorecard: Scorecard, seed: int, timeout: float) -> None:
     """Print what the grader will make of this file, but for its hidden cases."""
     from ..running.marking import mark_notebook  # here, since it imports IPython, which a worker need not
-    from ..running.task import Task
 
     helpers = tuple((file.name, file.read_bytes()) for file in sorted(path.parent.glob("*.py")))
     saved = replace(_read(path), helpers=helpers)
-    timeout = max(lab.timeout, GRADERS_TIMEOUT)
-    report = mark_notebook(Task(saved, original(lab.number), lab.number, lab.seed, timeout))
+    timeout = max(timeout, GRADERS_TIMEOUT)
+    report = mark_notebook(Task(saved, original(scorecard.lab), scorecard.lab, seed, timeout))
     if report.fault:
         raise MachineFault(report.fault)
     unsaved = []
@@ -57,7 +52,7 @@ def mark_as_saved(path: Path, lab: Settings, scorecard: Scorecard) -> None:
         elif prints is None:
             scorecard.forget(mark.name)
         else:
-            scorecard.record(mark.name, Result(mark.passed, lab.seed, prints))
+            scorecard.record(mark.name, Result(mark.passed, seed, prints))
         if not mark.passed:
             print(f"{mark.message}\n")
     if report.regrade:
@@ -76,7 +71,7 @@ def _kernel_differs(name: str, prints: dict[str, str] | None, namespace: Namespa
     return any(fingerprint(used, namespace) != prints[used] for used in prints.keys() & namespace.keys())
 
 
-def _verdict(mark: "ExerciseMark") -> str:
+def _verdict(mark: ExerciseMark) -> str:
     return "passed" if mark.passed else "no mark: see above" if mark.doubt else "not yet"
 
 

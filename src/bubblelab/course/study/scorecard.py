@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...tables import table
+from ..exercise import Exercise
 from ..fingerprints import Namespace, fingerprint, first_fingerprint
 from ..handout.start_page import update_start_page
 from ..labs import LabId
@@ -38,6 +39,14 @@ class Scorecard:
         if judged != self.results:
             self.results = judged
             self._save()
+
+    def summarize(self, exercises: dict[str, Exercise]) -> None:
+        lines = []
+        for name, exercise in exercises.items():
+            result = self.results.get(name)
+            points = exercise.points if result and result.counts else 0
+            lines.append((name, points, exercise.points, _verdict(result)))
+        print_points(lines)
 
     def _load(self) -> None:
         if self.folder is None:
@@ -84,6 +93,14 @@ def print_points(lines: list[tuple[str, int, int, str]]) -> None:
         [name, f"{points:2} / {possible}", verdict] for name, points, possible, verdict in [*lines, total]
     ]
     print(table(rows, left=(0, 1, 2)))
+
+
+def _verdict(result: Result | None) -> str:
+    if result is None:
+        return "unanswered, or not checked"
+    if result.stale:
+        return "stale: check it again, for it or something that it uses has changed"
+    return "passed" if result.passed else "not yet"
 
 
 def _refreshed(result: Result, namespace: Namespace, seed: int) -> Result:

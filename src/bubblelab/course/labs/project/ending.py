@@ -10,9 +10,8 @@ from typing import Any
 import bubblelab as bl
 
 from ....analysis.costs import Costs
-from ....runtime.shipping.pickling import pickled
 from ....tables import table
-from ...checking.attempt import Attempt
+from ...checking.attempt import Attempt, sendable
 from ...exercise import Wrong, is_stub
 from ...statements import Statement, statements_of
 from .. import rewards
@@ -86,7 +85,7 @@ def compare_bubbles(notebook: Namespace) -> None:
         chunks = 2 if check is INTERLEAVED else 1
         size = Size(ranks, microbatches, chunks, microbatches)
         try:
-            with closing(_attempt(notebook, name)) as attempt:
+            with closing(Attempt(sendable(name, notebook[name]), (), TIMEOUT)) as attempt:
                 trace = check.judged(attempt, {}, size, PACE.per_chunk(chunks))
         except Wrong as wrong:
             print(f"{name} does not work yet with your own earlier code. {wrong}")
@@ -109,7 +108,7 @@ def compare_losses(notebook: Namespace) -> None:
     size = Size(ranks=3, microbatches=3, chunks=2, rows=24)
     steps = 15
     try:
-        with closing(_attempt(notebook, "train")) as attempt:
+        with closing(Attempt(sendable("train", notebook["train"]), (), TIMEOUT)) as attempt:
             losses = trained(attempt, {}, size, steps, step=notebook["interleaved_step"])
     except Wrong as wrong:
         print(f"Training does not work yet with your own earlier code. {wrong}")
@@ -136,13 +135,6 @@ def write_pipeline(notebook: Namespace, path: str | Path = "my_pipeline.py") -> 
     print(
         f"Wrote {path}. In a terminal, in its folder:\n  torchrun --standalone --nproc-per-node 2 {path.name}"
     )
-
-
-def _attempt(notebook: Namespace, name: str) -> Attempt:
-    try:
-        return Attempt(pickled(notebook[name], name), (), TIMEOUT)
-    except ValueError as error:
-        raise Wrong(str(error)) from None
 
 
 def _say_what_is_missing(notebook: Namespace, consequence: str, *names: str) -> bool:
