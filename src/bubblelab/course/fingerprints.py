@@ -6,7 +6,6 @@ docstrings. Each global name has its own, because after a restart only some of t
 
 import ast
 import dis
-import hashlib
 import sys
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -20,6 +19,7 @@ import numpy as np
 from torch import Tensor
 
 from ..locations import PACKAGE
+from .digests import digest
 from .statements import globals_read
 
 Namespace = Mapping[str, object]  # the notebook's global names
@@ -55,12 +55,12 @@ def names_used(answer: object, namespace: Namespace) -> set[str]:
 
 
 def fingerprint(name: str, namespace: Namespace) -> str:
-    return _Reader(namespace).digest(namespace[name])
+    return _Reader(namespace).fingerprint(namespace[name])
 
 
 def first_fingerprint(name: str, namespace: Namespace) -> str:
     """As the first releases stored it, when a docstring counted as code."""
-    return _FirstReader(namespace).digest(namespace[name])
+    return _FirstReader(namespace).fingerprint(namespace[name])
 
 
 class _Reader:
@@ -71,8 +71,8 @@ class _Reader:
         self.uses: set[str] = set()
         self.inside: set[int] = set()  # a value may contain itself
 
-    def digest(self, value: object) -> str:
-        return _hash(self.describe(value).encode(errors="replace"))
+    def fingerprint(self, value: object) -> str:
+        return digest(self.describe(value).encode(errors="replace"))
 
     def describe(self, value: object) -> str:
         if value is None or isinstance(value, str | bytes | Number | range):
@@ -122,7 +122,7 @@ class _Reader:
         file = getattr(sys.modules.get(module), "__file__", None)
         if not file or file.startswith(LIBRARIES) or "site-packages" in file or not Path(file).is_file():
             return ""
-        return _hash(self._text(Path(file).read_bytes()))
+        return digest(self._text(Path(file).read_bytes()))
 
     def _body(self, code: CodeType) -> list[object]:
         """Its instructions. A docstring moves constants and jumps, so their positions are left out."""
@@ -173,7 +173,3 @@ def _enclosed(function: FunctionType) -> list[object]:
         except ValueError:  # the enclosing function never assigned it
             values.append(None)
     return values
-
-
-def _hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]

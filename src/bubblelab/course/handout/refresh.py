@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...files import replacing
 from ...locations import MATERIALS
+from ..digests import digest
 from . import materials
 from .origins import RECORD, RELEASED, Origins, fingerprint, read_origins, write_origins
 
@@ -89,7 +90,7 @@ def _write(target: Path, content: bytes) -> None:
 def _put_away(notebook: Path, folder: Path) -> None:
     """Its outputs may be the only trace of an experiment. The hash keeps one version from hiding another."""
     content = notebook.read_bytes()
-    _write(folder / f"{notebook.stem}-{hashlib.sha256(content).hexdigest()[:8]}.ipynb", content)
+    _write(folder / f"{notebook.stem}-{digest(content)[:8]}.ipynb", content)
 
 
 def _copy_beside(source: Path, theirs: Path) -> Path:

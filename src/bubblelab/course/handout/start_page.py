@@ -3,13 +3,13 @@
 `bubblelab init` writes it, and each check of an exercise writes its map again.
 """
 
-import hashlib
 import json
 import platform
 from pathlib import Path
 from typing import Any
 
 from ...files import read_json, replacing
+from ..digests import digest
 from .course_map import course_map
 
 START_PAGE = "start.ipynb"
@@ -64,20 +64,16 @@ def _set_cell(page: Json, role: str, text: str) -> None:
     """Put `text` at the top, in place of the last such cell. Cells that the learner added or changed stay."""
     page["cells"] = [cell for cell in page["cells"] if not _is_as_written(cell, role)]
     if text:
-        metadata = {"bubblelab": {role: _digest(text)}, "editable": False}
+        metadata = {"bubblelab": {role: digest(text)}, "editable": False}
         taken = "".join(str(cell.get("id")) for cell in page["cells"])
-        cell_id = f"{role}-{_digest(taken)}"
+        cell_id = f"{role}-{digest(taken)}"
         page["cells"].insert(
             0, {"cell_type": "markdown", "id": cell_id, "metadata": metadata, "source": text}
         )
 
 
 def _is_as_written(cell: Json, role: str) -> bool:
-    return bool(cell["metadata"].get("bubblelab") == {role: _digest("".join(cell["source"]))})
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return bool(cell["metadata"].get("bubblelab") == {role: digest("".join(cell["source"]))})
 
 
 def _empty_page() -> Json:

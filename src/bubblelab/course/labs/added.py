@@ -1,11 +1,11 @@
 """The checks of the exercises that an instructor has added to a lab, each in a file with no solution."""
 
-import hashlib
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ..digests import digest
 from ..exercise import Exercise
 
 CARRIED = Path(__file__).with_name("added_checks")  # only an edition or an autograder has this folder
@@ -30,8 +30,7 @@ def additions(lab: int | str) -> list[Addition]:
 
 def digests(lab: int | str) -> dict[str, str]:
     """Of each exercise's check, which the instructor may correct."""
-    sources = {_addition(source, name).exercise.name: source for name, source in _checks(lab)}
-    return {name: hashlib.sha256(source.encode()).hexdigest()[:16] for name, source in sources.items()}
+    return {_addition(source, name).exercise.name: digest(source) for name, source in _checks(lab)}
 
 
 def with_addition(exercises: dict[str, Exercise], addition: Addition) -> dict[str, Exercise]:

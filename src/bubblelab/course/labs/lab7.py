@@ -1,7 +1,6 @@
 """Lab 7: which version of the weights a micro-batch meets, how to keep it, and what its age costs."""
 
 from copy import deepcopy
-from hashlib import sha256
 from math import log
 from random import Random
 from typing import Self
@@ -16,6 +15,7 @@ from ..checking.attempt import Attempt
 from ..checking.draws import SEEDS, pick, with_twin
 from ..checking.guard import guarded
 from ..checking.tap import Tap
+from ..digests import digest
 from ..exercise import Answer, Case, Exercise, Wrong
 from . import delayed_training as training
 from . import expect, toy
@@ -231,7 +231,7 @@ def check_rate(attempt: Attempt, delay: int) -> None:
         raise Wrong(f"The rate must be positive; got {rate:g}.")
 
     def limit_among(notches: range) -> bool:
-        return any(sha256(f"{delay} {notch}".encode()).hexdigest()[:12] in LIMITS for notch in notches)
+        return any(digest(f"{delay} {notch}")[:12] in LIMITS for notch in notches)
 
     notch = round(1000 * log(rate))
     if limit_among(range(notch - LEEWAY, notch + LEEWAY + 1)):

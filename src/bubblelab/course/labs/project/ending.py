@@ -1,7 +1,6 @@
 """The project's closing cells. They run the learner's own code, with no stand-ins."""
 
 import ast
-import hashlib
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ import bubblelab as bl
 from ....analysis.costs import Costs
 from ....tables import table
 from ...checking.attempt import Attempt, sendable
+from ...digests import digest
 from ...exercise import Wrong, is_stub
 from ...statements import Statement, statements_of
 from .. import rewards
@@ -131,7 +131,7 @@ def write_pipeline(notebook: Namespace, path: str | Path = "my_pipeline.py") -> 
     if path.exists() and not _is_as_written(path):
         print(f"{path} has changes of yours, so it was left alone. Move it, or give this cell another name.")
         return
-    path.write_text(f"{STAMP}{_digest(body)}\n{body}", encoding="utf-8")
+    path.write_text(f"{STAMP}{digest(body)}\n{body}", encoding="utf-8")
     print(
         f"Wrote {path}. In a terminal, in its folder:\n  torchrun --standalone --nproc-per-node 2 {path.name}"
     )
@@ -146,13 +146,9 @@ def _say_what_is_missing(notebook: Namespace, consequence: str, *names: str) -> 
     return bool(missing)
 
 
-def _digest(body: str) -> str:
-    return hashlib.sha256(body.encode()).hexdigest()[:16]
-
-
 def _is_as_written(path: Path) -> bool:
     stamp, _, body = path.read_text(encoding="utf-8", errors="replace").partition("\n")
-    return stamp == STAMP + _digest(body)
+    return stamp == STAMP + digest(body)
 
 
 def _module(cells: list[str], wanted: list[str]) -> str:

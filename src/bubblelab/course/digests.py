@@ -1,0 +1,8 @@
+"""Recognise a text or a file without keeping it."""
+
+import hashlib
+
+
+def digest(data: str | bytes) -> str:
+    """Progress files, start pages and released.json hold these, so it never changes."""
+    return hashlib.sha256(data.encode() if isinstance(data, str) else data).hexdigest()[:16]
