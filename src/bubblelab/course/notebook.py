@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..files import decode_json
@@ -38,6 +39,10 @@ class Notebook:
 
     def texts(self, *kinds: str) -> list[str]:
         return [cell.text for cell in self.cells if cell.kind in kinds]
+
+
+def read(path: Path) -> Notebook:
+    return parse(path.name, path.read_bytes())
 
 
 def parse(name: str, data: bytes) -> Notebook:

@@ -41,17 +41,14 @@ class NewerFormat(ValueError):
 
 
 def read_progress(folder: Path, lab: LabId, checked: Collection[str] = ()) -> Progress:
-    """How far the learner whose labs are in `folder` has come. A file that cannot be read earns nothing."""
+    """How far the learner whose labs are in `folder` has come. A file that cannot be read earns nothing.
+
+    `checked` has the names that the notebook checks. Without it, those of the results stand in.
+    """
     try:
-        return progress_of(lab, read_results(folder, lab), checked=checked)
+        results, problem = read_results(folder, lab), ""
     except (ValueError, OSError) as error:
-        return progress_of(lab, {}, str(error), checked)
-
-
-def progress_of(
-    lab: LabId, results: dict[str, Result], problem: str = "", checked: Collection[str] = ()
-) -> Progress:
-    """`checked` has the names that the notebook checks. Without it, those of the results stand in."""
+        results, problem = {}, str(error)
     points = {name: exercise.points for name, exercise in exercises(lab, checked or results).items()}
     done = [name for name in points if name in results and results[name].counts]
     next_exercise = next((name for name in points if name not in done), None)

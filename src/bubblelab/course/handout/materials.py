@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...locations import MATERIALS
 from ..labs import PROJECT, LabId, lab_ids, lab_name
-from ..notebook import Notebook, parse
+from ..notebook import Notebook, read
 
 # An edition keeps an untouched copy of each lab here, since the student writes in those in labs/.
 ORIGINALS = Path(__file__).with_name("originals")
@@ -30,8 +30,7 @@ def lab_path(lab: LabId) -> Path:
 
 
 def original(lab: LabId) -> Notebook:
-    path = lab_path(lab)
-    return parse(path.name, path.read_bytes())
+    return read(lab_path(lab))
 
 
 def labs_with_notebooks() -> list[LabId]:

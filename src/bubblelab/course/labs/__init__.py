@@ -19,16 +19,13 @@ PROJECT: Final = "project"
 
 def lab_numbers() -> list[int]:
     """The labs that go with a lesson, which is all but the project."""
-    return [lab for lab in lab_ids() if lab != PROJECT]
+    modules = [module.name for module in pkgutil.iter_modules(__path__)]
+    return sorted(int(name[3:]) for name in modules if name.startswith("lab") and name[3:].isdigit())
 
 
 def lab_ids() -> list[LabId]:
     """Every lab that has checks: the numbered ones, then the project."""
-    modules = [module.name for module in pkgutil.iter_modules(__path__)]
-    ids: list[LabId] = [int(name[3:]) for name in modules if name.startswith("lab") and name[3:].isdigit()]
-    if PROJECT in modules:
-        ids.append(PROJECT)
-    return sorted(ids, key=course_order)
+    return [*lab_numbers(), PROJECT]
 
 
 def course_order(lab: LabId) -> tuple[bool, LabId]:

@@ -8,7 +8,7 @@ from ..exercise import is_stub
 from ..fingerprints import Namespace, fingerprint
 from ..handout.materials import original
 from ..labs import LabId
-from ..notebook import Notebook, parse
+from ..notebook import read
 from ..progress import Result
 from ..running.task import ExerciseMark, Task
 from . import kernel
@@ -39,7 +39,7 @@ def mark_as_saved(path: Path, scorecard: Scorecard, seed: int, timeout: float) -
     from ..running.marking import mark_notebook  # here, since it imports IPython, which a worker need not
 
     helpers = tuple((file.name, file.read_bytes()) for file in sorted(path.parent.glob("*.py")))
-    saved = replace(_read(path), helpers=helpers)
+    saved = replace(read(path), helpers=helpers)
     timeout = max(timeout, GRADERS_TIMEOUT)
     report = mark_notebook(Task(saved, original(scorecard.lab), scorecard.lab, seed, timeout))
     if report.fault:
@@ -77,10 +77,6 @@ def _verdict(mark: ExerciseMark) -> str:
 
 def _is_lab(path: Path, lab: LabId) -> bool:
     try:
-        return _read(path).lab == lab
+        return read(path).lab == lab
     except OSError:
         return False
-
-
-def _read(path: Path) -> Notebook:
-    return parse(path.name, path.read_bytes())

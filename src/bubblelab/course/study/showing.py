@@ -12,7 +12,6 @@ from inspect import signature
 from types import FunctionType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -25,7 +24,7 @@ from ...schedules.actions import Action
 from ..checking.attempt import Attempt
 from ..checking.marking import cases_of, describe, unanswered
 from ..exercise import Answer, Case, Exercise, Unanswered, Wrong
-from ..labs import expect
+from ..labs import expect, toy
 from . import kernel
 
 CALLS = 6  # shown for each rank; a check may call an answer hundreds of times
@@ -155,8 +154,8 @@ def _brief(value: object) -> str:
 
 
 def _gradient(module: nn.Module) -> str:
-    grads = [each.grad.flatten() for each in module.parameters() if each.grad is not None]
-    return f"a gradient of norm {torch.cat(grads).norm():.4g}" if grads else "no gradient"
+    found = toy.gradient(module)
+    return "no gradient" if found is None else f"a gradient of norm {found.norm():.4g}"
 
 
 def _draw_if_schedule(value: Any, case: Case) -> None:
