@@ -16,7 +16,7 @@ from ..checking import exchange
 from ..checking.attempt import Attempt
 from ..checking.draws import SEEDS, pick
 from ..exercise import Answer, Case, Exercise, Wrong
-from . import expect
+from . import expect, toy
 from .serving_runs import ROUNDING, batches_in, best_fixed, serve_answer, traffic, usual_prefill
 
 WIDTH = 8
@@ -142,8 +142,7 @@ def _window_mistakes(
 
 
 def check_window(attempt: Attempt, chunks: list[int], window: int, seed: int) -> None:
-    generator = torch.Generator().manual_seed(seed)
-    q, k, v = torch.randn(3, 2, sum(chunks), 4, generator=generator, dtype=torch.float64)
+    q, k, v = toy.randn(3, 2, sum(chunks), 4, seed=seed)
 
     def script(answer: Answer) -> list[Tensor]:
         cache = (k[:, :0].clone(), v[:, :0].clone())
@@ -180,8 +179,7 @@ def check_window(attempt: Attempt, chunks: list[int], window: int, seed: int) ->
 
 def _toy_stage(rank: int, stages: int, prompts: list[list[int]], replies: list[int], seed: int) -> Callable:
     """A stage whose output depends on every earlier token. It ends reply r after `replies[r]` tokens."""
-    generator = torch.Generator().manual_seed(seed * stages + rank)
-    table = torch.randn(VOCABULARY, WIDTH, generator=generator, dtype=torch.float64)
+    table = toy.randn(VOCABULARY, WIDTH, seed=seed * stages + rank)
     cache = [torch.zeros(0, WIDTH, dtype=torch.float64) for _ in prompts]
 
     def stage(request: int, x: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from ..checking import exchange
 from ..checking.attempt import Attempt
 from ..checking.draws import SEEDS, pick
 from ..exercise import Answer, Case, Exercise, Wrong
-from . import expect
+from . import expect, toy
 
 PEAK = 989e12  # FLOP/s
 DAY = 86_400  # seconds
@@ -174,8 +174,7 @@ def _loss(q: Tensor, grad: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -
 def check_context(attempt: Attempt, ranks: int, lengths: list[int], seed: int) -> None:
     documents = torch.repeat_interleave(torch.tensor(lengths))
     tokens = len(documents)
-    generator = torch.Generator().manual_seed(seed)
-    q, k, v, grad = torch.randn(4, tokens, HEAD_SIZE, generator=generator, dtype=torch.float64)
+    q, k, v, grad = toy.randn(4, tokens, HEAD_SIZE, seed=seed)
     run_of = torch.arange(tokens) * 2 * ranks // tokens
     owner = torch.minimum(run_of, 2 * ranks - 1 - run_of)
 

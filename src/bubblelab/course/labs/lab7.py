@@ -6,7 +6,7 @@ from random import Random
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...analysis.simulation import simulate
 from ...schedules.catalog import schedule
@@ -159,34 +159,22 @@ def check_stash(attempt: Attempt, layers: int, letters: str) -> None:
                 optimizer.zero_grad()
         return records
 
-    for record in attempt.run(script):
-        _compare_backward(*record)
-
-
-def _compare_backward(
-    found: object,
-    grads: Tensor | None,
-    after: nn.Module,
-    then: nn.Module,
-    now: nn.Module,
-    x: Tensor,
-    received: Tensor,
-) -> None:
-    """`then`, `now` and `after` are the module before the forward, before the backward and after it."""
-    if not all(expect.close(p, q) for p, q in zip(after.parameters(), now.parameters())):
-        raise Wrong("The backward left other weights in the module, which undoes the updates in between.")
-    old, new = ((copy(x.requires_grad_()) * received).sum() for copy in (then, now))
-    late = "That is the gradient at the newest weights, and not at those which the forward used."
-    advice = "The update reached the weights that the forward used. Does your copy share their memory?"
-    if grads is None:
-        raise Wrong("The module's parameters have no .grad, so the optimizer would not move them.")
-    expected = toy.gradient_of(old, then)
-    mistaken = toy.gradient_of(new, now)
-    expect.same(grads, expected, "The parameters' gradient", {late: mistaken}, advice)
-    if found is None:
-        advice = f"`backward` must return the gradient of x. {slips.NO_GRAD}"
-    expected, mistaken = (torch.autograd.grad(loss, x)[0] for loss in (old, new))
-    expect.same(found, expected, "The input's gradient", {late: mistaken}, advice)
+    # `then`, `now` and `after` are the module before the forward, before the backward and after it.
+    for found, grads, after, then, now, x, received in attempt.run(script):
+        if not all(expect.close(p, q) for p, q in zip(after.parameters(), now.parameters())):
+            raise Wrong("The backward left other weights in the module, which undoes the updates in between.")
+        if grads is None:
+            raise Wrong("The module's parameters have no .grad, so the optimizer would not move them.")
+        old, new = ((copy(x.requires_grad_()) * received).sum() for copy in (then, now))
+        late = "That is the gradient at the newest weights, and not at those which the forward used."
+        advice = "The update reached the weights that the forward used. Does your copy share their memory?"
+        expected = toy.gradient_of(old, then)
+        mistaken = toy.gradient_of(new, now)
+        expect.same(grads, expected, "The parameters' gradient", {late: mistaken}, advice)
+        if found is None:
+            advice = f"`backward` must return the gradient of x. {slips.NO_GRAD}"
+        expected, mistaken = (torch.autograd.grad(loss, x)[0] for loss in (old, new))
+        expect.same(found, expected, "The input's gradient", {late: mistaken}, advice)
 
 
 def check_vertical(attempt: Attempt, stages: int, count: int, seed: int = 0) -> None:

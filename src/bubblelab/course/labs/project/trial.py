@@ -54,15 +54,10 @@ class Step(NamedTuple):
 
 def model(stages: int) -> list[nn.Module]:
     """A GPT for this many stages, the same in every process."""
-    return [layer.double() for layer in _in_float32(stages + 1)]
-
-
-def _in_float32(blocks: int) -> list[nn.Module]:
-    """The random weights depend on the default dtype, which differs between a notebook and a worker."""
-    before = torch.get_default_dtype()
+    before = torch.get_default_dtype()  # the random weights depend on it, and a worker has another
     torch.set_default_dtype(torch.float32)
     try:
-        return gpt(blocks, width=WIDTH, heads=2, context=LENGTH)
+        return [layer.double() for layer in gpt(stages + 1, width=WIDTH, heads=2, context=LENGTH)]
     finally:
         torch.set_default_dtype(before)
 
