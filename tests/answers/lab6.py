@@ -34,6 +34,33 @@ def gated(residual=True, eager=False, again=False, in_place=False, lazy=False):
     return answer
 
 
+def spelled(product, eager=False):
+    """With every matrix product made by `product`."""
+
+    def answer(x, a, b, c, p, q, grad):
+        of_gate = product(grad, c.T)
+        of_p, of_q = of_gate * q, of_gate * p
+
+        def weights():
+            return product(x.T, of_p), product(x.T, of_q), product((p * q).T, grad)
+
+        early = weights() if eager else None
+        return 1.0 * grad + product(of_p, a.T) + product(of_q, b.T), lambda: early or weights()
+
+    return answer
+
+
+PRODUCTS = [
+    lambda left, right: (left[:, :, None] * right).sum(1),
+    lambda left, right: sum(map(torch.outer, left.T, right)),
+    lambda left, right: torch.stack([right.T @ row for row in left]),
+    lambda left, right: torch.stack([row @ right for row in left]),
+    lambda left, right: torch.tensor([[row @ column for column in right.T] for row in left]),
+    lambda left, right: torch.zeros(len(left), right.shape[1]).addmm_(left, right),
+    lambda left, right: torch.einsum("ij,jk->ik", left, right),
+]
+
+
 def late(own_g=True, waits=True, sends_gradient=True):
     def answer(weight, actions, rank, stages, inputs, targets):
         buffer, xs, gs, total = torch.empty(2, 4), [], [], 0
@@ -136,6 +163,7 @@ WRONG = {
     "gated_halves": [
         (gated(residual=False), "residual connection"),
         (gated(eager=True), "I does the work of 6"),
+        *((spelled(product, eager=True), "I does the work of 6") for product in PRODUCTS),
         (gated(again=True), "W repeats work"),
         (gated(in_place=True), "changed in place"),
     ],
@@ -165,7 +193,7 @@ WRONG = {
 }
 RIGHT = {
     "forecast_split": [one_number_changed("forecast_split", 2, lambda _, right: round(right))],
-    "gated_halves": [gated(), gated(lazy=True)],
+    "gated_halves": [gated(), gated(lazy=True), *map(spelled, PRODUCTS)],
     "late_weights": [late()],
     "beat_1f1b": [with_one_cap(greedy)],
     "reach_frontier": [with_one_cap(as_text("frontier_under_caps"))],

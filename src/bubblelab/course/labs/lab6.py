@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from math import prod
 from random import Random
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..checking.guard import guarded
 from ..exercise import Answer, Case, Exercise, Wrong
 from . import expect, orders, rewards, toy
 
+Shape = Sequence[int]
 BAR = 0.97  # of the frontier's speed, with one cap for all the ranks
 UNEVEN_BAR = 0.98  # with a cap for each
 TIMES = [(2, 2, 2), (3, 4, 3), (4, 3, 3), (2, 3, 2)]  # F, I and W
@@ -104,18 +106,35 @@ def check_forecast(
     expect.near(peak, held * held_mb, names[2], mistakes, "Walk along the last rank's row until its first W.")
 
 
+def _flop_counter() -> Any:
+    """PyTorch's own would miss a matrix product that is made by a broadcast, from vectors or in place."""
+    from torch.utils.flop_counter import FlopCounterMode  # slow to load, and only one check needs it
+
+    def broadcast(left: Shape | float, right: Shape | float, out_shape: Shape, **options: object) -> int:
+        largest = max(prod(each) for each in (left, right) if isinstance(each, Sequence))
+        return 2 * prod(out_shape) if prod(out_shape) > largest else 0
+
+    def by_vector(left: Shape, right: Shape, **options: object) -> int:
+        return 2 * prod(left)
+
+    def in_place(total: Shape, left: Shape, right: Shape, **options: object) -> int:
+        return 2 * prod(left) * right[-1]
+
+    aten = torch.ops.aten
+    formulas = {aten.mul: broadcast, aten.mv: by_vector, aten.dot: by_vector, aten.addmm_: in_place}
+    return FlopCounterMode(display=False, custom_mapping=formulas)
+
+
 def check_gated(attempt: Attempt, rows: int, width: int, hidden: int) -> None:
     shapes = [(rows, width), (width, hidden), (width, hidden), (hidden, width), (rows, width)]
     x, a, b, c, grad = (toy.randn(*shape, seed=seed) for seed, shape in enumerate(shapes))
 
     def script(answer: Answer) -> tuple:
-        from torch.utils.flop_counter import FlopCounterMode  # slow to load, and only this check needs it
-
         p = x @ a
         q = x @ b
         given = [x, a, b, c, p, q, grad]
         copies = [each.clone() for each in given]
-        with FlopCounterMode(display=False) as counter:
+        with _flop_counter() as counter:
             halves = answer(*copies)
             expect.with_function(halves, "x's gradient and a function that runs W")
             in_i = counter.get_total_flops()
