@@ -39,6 +39,14 @@ def chunks_one_by_one(given, right):
     return given["prompt"] / given["chunk"] * given["stages"] * one_pass
 
 
+WHOLE_CACHE = []
+
+
+def with_a_global_cache(q, k, v, keys, values, window):
+    output, *WHOLE_CACHE[:] = token_by_token(trims=False)(q, k, v, *(WHOLE_CACHE or (keys, values)), window)
+    return output, keys, values
+
+
 def token_by_token(causal=True, slides=True, trims=True, remembers=True):
     def answer(q, k, v, keys, values, window):
         cached = keys.shape[1]
@@ -173,6 +181,7 @@ WRONG = {
         (token_by_token(slides=False), "too far back"),
         (token_by_token(trims=False), "The cache holds"),
         (token_by_token(remembers=False), "nothing of the cache"),
+        (with_a_global_cache, "nothing of the cache"),
         (with_a_mask(lambda mask: {"is_causal": True}), "is_causal"),
         (with_a_mask(lambda mask: {"attn_mask": mask.double()}), "mask of floats"),
         (with_a_mask(lambda mask: {"attn_mask": ~mask}), "inverted"),

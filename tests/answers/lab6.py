@@ -34,6 +34,14 @@ def gated(residual=True, eager=False, again=False, in_place=False, lazy=False):
     return answer
 
 
+LATEST = {}
+
+
+def through_a_global(*arguments):
+    of_x, LATEST["W"] = gated()(*arguments)
+    return of_x, lambda: LATEST["W"]()
+
+
 def spelled(product, eager=False):
     """With every matrix product made by `product`."""
 
@@ -164,6 +172,7 @@ WRONG = {
         (gated(residual=False), "residual connection"),
         (gated(eager=True), "I does the work of 6"),
         *((spelled(product, eager=True), "I does the work of 6") for product in PRODUCTS),
+        (through_a_global, "another micro-batch's I"),
         (gated(again=True), "W repeats work"),
         (gated(in_place=True), "changed in place"),
     ],

@@ -1,7 +1,8 @@
 """Lab 12: forecast a server, bound its cache, serve until each reply ends, and keep a latency budget."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf, isclose
 from random import Random
 from statistics import mean
@@ -144,27 +145,28 @@ def _window_mistakes(
 def check_window(attempt: Attempt, chunks: list[int], window: int, seed: int) -> None:
     q, k, v = toy.randn(3, 2, sum(chunks), 4, seed=seed)
 
-    def script(answer: Answer) -> list[Tensor]:
-        cache = (k[:, :0].clone(), v[:, :0].clone())
-        outputs = []
-        for pieces in zip(q.split(chunks, 1), k.split(chunks, 1), v.split(chunks, 1)):
-            result = answer(*(piece.clone() for piece in pieces), *cache, window)
-            parts = result if isinstance(result, list | tuple) else ()
-            if len(parts) != 3 or not all(isinstance(part, Tensor) and part.dim() == 3 for part in parts):
-                raise Wrong(f"Expected the output, the keys and the values, each 3-D; got {result!r:.60}.")
-            output, *kept = parts
-            if output.shape != pieces[0].shape:
-                raise Wrong(f"Expected an output of q's shape, {pieces[0].shape}; got {output.shape}.")
-            if (held := max(part.shape[1] for part in kept)) >= window:
-                raise Wrong(
-                    f"The cache holds {held} tokens, and at most {window - 1} can be looked at again.\n"
-                    "The window counts the token itself. Mind that `x[:, -0:]` is all of x."
-                )
-            cache = tuple(kept)
-            outputs.append(output)
-        return outputs
+    def script(pieces: Sequence[Tensor], cache: Sequence[Tensor], answer: Answer) -> Sequence[Tensor]:
+        result = answer(*(piece.clone() for piece in pieces), *cache, window)
+        parts = result if isinstance(result, list | tuple) else ()
+        if len(parts) != 3 or not all(isinstance(part, Tensor) and part.dim() == 3 for part in parts):
+            raise Wrong(f"Expected the output, the keys and the values, each 3-D; got {result!r:.60}.")
+        output, *kept = parts
+        if output.shape != pieces[0].shape:
+            raise Wrong(f"Expected an output of q's shape, {pieces[0].shape}; got {output.shape}.")
+        if (held := max(part.shape[1] for part in kept)) >= window:
+            raise Wrong(
+                f"The cache holds {held} tokens, and at most {window - 1} can be looked at again.\n"
+                "The window counts the token itself. Mind that `x[:, -0:]` is all of x."
+            )
+        return parts
 
-    outputs = torch.cat(attempt.run(script), 1)
+    cache = [k[:, :0].clone(), v[:, :0].clone()]
+    by_chunk = []
+    for pieces in zip(q.split(chunks, 1), k.split(chunks, 1), v.split(chunks, 1)):
+        # Each run loads the answer afresh, so it cannot keep in a global what the cache has no room for.
+        output, *cache = attempt.run(partial(script, pieces, cache))
+        by_chunk.append(output)
+    outputs = torch.cat(by_chunk, 1)
     end = 0
     for size in chunks:
         start = end

@@ -128,20 +128,26 @@ def _flop_counter() -> Any:
 def check_gated(attempt: Attempt, rows: int, width: int, hidden: int) -> None:
     shapes = [(rows, width), (width, hidden), (width, hidden), (hidden, width), (rows, width)]
     x, a, b, c, grad = (toy.randn(*shape, seed=seed) for seed, shape in enumerate(shapes))
+    given = [x, a, b, c, x @ a, x @ b, grad]
+
+    def run_w(weight_half: Answer) -> Any:
+        found = guarded(weight_half, may_use=())()
+        return guarded(list, may_use=())(found) if isinstance(found, Iterator) else found
 
     def script(answer: Answer) -> tuple:
-        p = x @ a
-        q = x @ b
-        given = [x, a, b, c, p, q, grad]
         copies = [each.clone() for each in given]
         with _flop_counter() as counter:
             halves = answer(*copies)
             expect.with_function(halves, "x's gradient and a function that runs W")
             in_i = counter.get_total_flops()
-            found = guarded(halves[1], may_use=())()
-            found = guarded(list, may_use=())(found) if isinstance(found, Iterator) else found
+            found = run_w(halves[1])
         is_intact = all(map(torch.equal, given, copies))
         return halves[0], found, in_i, counter.get_total_flops() - in_i, is_intact
+
+    def after_another_i(answer: Answer) -> Any:
+        _, weight_half = answer(*(each.clone() for each in given))
+        answer(2 * x, a.clone(), b.clone(), c.clone(), 2 * x @ a, 2 * x @ b, 3 * grad)
+        return run_w(weight_half)
 
     to_send, found, in_i, in_w, is_intact = attempt.run(script)
     leaves = [tensor.clone().requires_grad_() for tensor in (x, a, b, c)]
@@ -164,6 +170,11 @@ def check_gated(attempt: Attempt, rows: int, width: int, hidden: int) -> None:
     ):
         if flops > 3 * product:
             raise Wrong(f"{half} does the work of {flops / product:g} matrix products; 3 will do.\n{advice}")
+    if not attempt.for_show and not all(map(expect.close, attempt.run(after_another_i), of_weights)):
+        raise Wrong(
+            "W is right straight after its I, but not once another micro-batch's I has run, as in a "
+            "pipeline.\nDoes it read a global variable? Each W must keep its own I's tensors."
+        )
 
 
 def check_late(attempt: Attempt, stages: int, microbatches: int, lag: int, seed: int = 0) -> None:
