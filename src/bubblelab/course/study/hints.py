@@ -10,8 +10,6 @@ from ...locations import MATERIALS
 from ..exercise import Exercise
 from ..handout.materials import lab_path
 from ..labs import LabId
-from ..notebook import read
-from ..statements import defined_by
 from .saved_notebook import candidates
 
 SOLUTIONS = MATERIALS / "solutions"  # only a checkout has this folder
@@ -55,14 +53,17 @@ def why_no_solutions(lab: LabId, seed: int, folder: Path) -> str:
 
 def worked_solution(lab: LabId, name: str) -> str:
     """An exercise's whole cell as Python, or the model written answer as Markdown."""
-    path = SOLUTIONS / lab_path(lab).name
-    if name == WRITTEN:
-        texts = read(path).texts("markdown")
-    else:
-        texts = [text for text in read(path).texts("code") if name in defined_by(text)]
-    found = [MARKER.sub("", text).strip() for text in texts if MARKER.search(text)]
+    found = []
+    for cell in read_json(SOLUTIONS / lab_path(lab).name)["cells"]:
+        source = "".join(cell["source"])
+        if name == WRITTEN:
+            wanted = cell["cell_type"] == "markdown"
+        else:
+            wanted = bool(re.search(rf"^(def|class) {name}\b", source, re.MULTILINE))
+        if wanted and MARKER.search(source):
+            found.append(MARKER.sub("", source).strip())
     if not found:
-        raise ValueError(f"{path} has no solution for {name}.")
+        raise ValueError(f"{SOLUTIONS / lab_path(lab).name} has no solution for {name}.")
     return "\n\n".join(found)
 
 
