@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from math import prod
 from random import Random
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..checking.guard import guarded
 from ..exercise import Answer, Case, Exercise, Wrong
 from . import expect, orders, rewards, toy
 
+Shape = Sequence[int]
 BAR = 0.97  # of the frontier's speed, with one cap for all the ranks
 UNEVEN_BAR = 0.98  # with a cap for each
 TIMES = [(2, 2, 2), (3, 4, 3), (4, 3, 3), (2, 3, 2)]  # F, I and W
@@ -104,25 +106,48 @@ def check_forecast(
     expect.near(peak, held * held_mb, names[2], mistakes, "Walk along the last rank's row until its first W.")
 
 
+def _flop_counter() -> Any:
+    """PyTorch's own would miss a matrix product that is made by a broadcast, from vectors or in place."""
+    from torch.utils.flop_counter import FlopCounterMode  # slow to load, and only one check needs it
+
+    def broadcast(left: Shape | float, right: Shape | float, out_shape: Shape, **options: object) -> int:
+        largest = max(prod(each) for each in (left, right) if isinstance(each, Sequence))
+        return 2 * prod(out_shape) if prod(out_shape) > largest else 0
+
+    def by_vector(left: Shape, right: Shape, **options: object) -> int:
+        return 2 * prod(left)
+
+    def in_place(total: Shape, left: Shape, right: Shape, **options: object) -> int:
+        return 2 * prod(left) * right[-1]
+
+    aten = torch.ops.aten
+    formulas = {aten.mul: broadcast, aten.mv: by_vector, aten.dot: by_vector, aten.addmm_: in_place}
+    return FlopCounterMode(display=False, custom_mapping=formulas)
+
+
 def check_gated(attempt: Attempt, rows: int, width: int, hidden: int) -> None:
     shapes = [(rows, width), (width, hidden), (width, hidden), (hidden, width), (rows, width)]
     x, a, b, c, grad = (toy.randn(*shape, seed=seed) for seed, shape in enumerate(shapes))
+    given = [x, a, b, c, x @ a, x @ b, grad]
+
+    def run_w(weight_half: Answer) -> Any:
+        found = guarded(weight_half, may_use=())()
+        return guarded(list, may_use=())(found) if isinstance(found, Iterator) else found
 
     def script(answer: Answer) -> tuple:
-        from torch.utils.flop_counter import FlopCounterMode  # slow to load, and only this check needs it
-
-        p = x @ a
-        q = x @ b
-        given = [x, a, b, c, p, q, grad]
         copies = [each.clone() for each in given]
-        with FlopCounterMode(display=False) as counter:
+        with _flop_counter() as counter:
             halves = answer(*copies)
             expect.with_function(halves, "x's gradient and a function that runs W")
             in_i = counter.get_total_flops()
-            found = guarded(halves[1], may_use=())()
-            found = guarded(list, may_use=())(found) if isinstance(found, Iterator) else found
+            found = run_w(halves[1])
         is_intact = all(map(torch.equal, given, copies))
         return halves[0], found, in_i, counter.get_total_flops() - in_i, is_intact
+
+    def after_another_i(answer: Answer) -> Any:
+        _, weight_half = answer(*(each.clone() for each in given))
+        answer(2 * x, a.clone(), b.clone(), c.clone(), 2 * x @ a, 2 * x @ b, 3 * grad)
+        return run_w(weight_half)
 
     to_send, found, in_i, in_w, is_intact = attempt.run(script)
     leaves = [tensor.clone().requires_grad_() for tensor in (x, a, b, c)]
@@ -145,6 +170,11 @@ def check_gated(attempt: Attempt, rows: int, width: int, hidden: int) -> None:
     ):
         if flops > 3 * product:
             raise Wrong(f"{half} does the work of {flops / product:g} matrix products; 3 will do.\n{advice}")
+    if not attempt.for_show and not all(map(expect.close, attempt.run(after_another_i), of_weights)):
+        raise Wrong(
+            "W is right straight after its I, but not once another micro-batch's I has run, as in a "
+            "pipeline.\nDoes it read a global variable? Each W must keep its own I's tensors."
+        )
 
 
 def check_late(attempt: Attempt, stages: int, microbatches: int, lag: int, seed: int = 0) -> None:

@@ -1,7 +1,6 @@
 """The project's closing cells. They run the learner's own code, with no stand-ins."""
 
 import ast
-import hashlib
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import Any
 import bubblelab as bl
 
 from ....analysis.costs import Costs
-from ....runtime.shipping.pickling import pickled
 from ....tables import table
-from ...checking.attempt import Attempt
+from ...checking.attempt import Attempt, sendable
+from ...digests import digest
 from ...exercise import Wrong, is_stub
 from ...statements import Statement, statements_of
 from .. import rewards
@@ -86,7 +85,7 @@ def compare_bubbles(notebook: Namespace) -> None:
         chunks = 2 if check is INTERLEAVED else 1
         size = Size(ranks, microbatches, chunks, microbatches)
         try:
-            with closing(_attempt(notebook, name)) as attempt:
+            with closing(Attempt(sendable(name, notebook[name]), (), TIMEOUT)) as attempt:
                 trace = check.judged(attempt, {}, size, PACE.per_chunk(chunks))
         except Wrong as wrong:
             print(f"{name} does not work yet with your own earlier code. {wrong}")
@@ -109,7 +108,7 @@ def compare_losses(notebook: Namespace) -> None:
     size = Size(ranks=3, microbatches=3, chunks=2, rows=24)
     steps = 15
     try:
-        with closing(_attempt(notebook, "train")) as attempt:
+        with closing(Attempt(sendable("train", notebook["train"]), (), TIMEOUT)) as attempt:
             losses = trained(attempt, {}, size, steps, step=notebook["interleaved_step"])
     except Wrong as wrong:
         print(f"Training does not work yet with your own earlier code. {wrong}")
@@ -132,17 +131,10 @@ def write_pipeline(notebook: Namespace, path: str | Path = "my_pipeline.py") -> 
     if path.exists() and not _is_as_written(path):
         print(f"{path} has changes of yours, so it was left alone. Move it, or give this cell another name.")
         return
-    path.write_text(f"{STAMP}{_digest(body)}\n{body}", encoding="utf-8")
+    path.write_text(f"{STAMP}{digest(body)}\n{body}", encoding="utf-8")
     print(
         f"Wrote {path}. In a terminal, in its folder:\n  torchrun --standalone --nproc-per-node 2 {path.name}"
     )
-
-
-def _attempt(notebook: Namespace, name: str) -> Attempt:
-    try:
-        return Attempt(pickled(notebook[name], name), (), TIMEOUT)
-    except ValueError as error:
-        raise Wrong(str(error)) from None
 
 
 def _say_what_is_missing(notebook: Namespace, consequence: str, *names: str) -> bool:
@@ -154,13 +146,9 @@ def _say_what_is_missing(notebook: Namespace, consequence: str, *names: str) -> 
     return bool(missing)
 
 
-def _digest(body: str) -> str:
-    return hashlib.sha256(body.encode()).hexdigest()[:16]
-
-
 def _is_as_written(path: Path) -> bool:
     stamp, _, body = path.read_text(encoding="utf-8", errors="replace").partition("\n")
-    return stamp == STAMP + _digest(body)
+    return stamp == STAMP + digest(body)
 
 
 def _module(cells: list[str], wanted: list[str]) -> str:
