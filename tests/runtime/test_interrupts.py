@@ -111,6 +111,30 @@ def test_a_script_finishes_its_update_and_says_where_the_weights_are(start, tmp_
 
 
 @pytest.mark.slow
+def test_a_script_that_is_told_to_terminate_finishes_its_update_and_says_where_the_weights_are(
+    start, tmp_path
+):
+    script = start("train.py")
+    worker = waiting_worker(tmp_path)
+    script.terminate()
+    (tmp_path / "go").touch()
+    assert script.wait(PATIENCE) != 0
+    assert saved_biases(tmp_path) == {"0.bias": 3, "1.bias": 3}
+    (folder,) = tmp_path.glob("bubblelab-*")
+    assert str(folder) in (tmp_path / "errors").read_text()
+    assert_gone([worker])
+
+
+def test_a_forked_child_and_a_script_with_its_own_handler_keep_their_ways_to_terminate():
+    with interrupts.on_termination():
+        if (child := os.fork()) == 0:
+            os._exit(signal.getsignal(signal.SIGTERM) != signal.SIG_DFL)
+        assert signal.signal(signal.SIGTERM, print) != signal.SIG_DFL
+    assert signal.signal(signal.SIGTERM, signal.SIG_DFL) is print
+    assert os.waitpid(child, 0) == (child, 0)
+
+
+@pytest.mark.slow
 def test_a_process_that_torchrun_ends_for_anothers_error_saves_its_part(start, tmp_path):
     loader = """
 def batches():

@@ -250,6 +250,69 @@ def test_a_script_that_saves_its_untrained_model_is_told_and_keeps_the_run(takes
     assert ("without the training" in said) != takes_weights
 
 
+def test_weights_that_were_taken_halfway_do_not_excuse_saving_the_model_at_the_end(snapshots):
+    model = new_model()
+    expected = trained(model, 0.1, steps=2)
+    with pipeline_of(model, 0.1) as pipeline:
+        pipeline.step(*BATCH)
+        model.load_state_dict(pipeline.state_dict())
+        pipeline.step(*BATCH)
+    with pytest.warns(UserWarning, match="without the training"):
+        model.state_dict()
+    del pipeline, model
+    gc.collect()
+    assert_close({name: x for file in snapshots() for name, x in torch.load(file).items()}, expected)
+
+
+def test_a_pipeline_that_is_dropped_unclosed_keeps_the_run_for_whoever_saves_the_model(snapshots):
+    model = new_model()
+    expected = trained(model, 0.1)
+    pipeline_of(model, 0.1).step(*BATCH)
+    with pytest.warns(UserWarning, match="without the training"):
+        model.state_dict()
+    assert_close({name: x for file in snapshots() for name, x in torch.load(file).items()}, expected)
+
+
+@pytest.mark.parametrize("takes_weights", [False, True])
+def test_an_exit_from_the_block_keeps_weights_that_were_not_taken_and_says_so(
+    takes_weights, snapshots, capsys
+):
+    with pytest.raises(SystemExit), pipeline_of(new_model(), 0.1) as pipeline:
+        pipeline.step(*BATCH)
+        if takes_weights:
+            pipeline.state_dict()
+        sys.exit("the loss has diverged")
+    del pipeline
+    gc.collect()
+    assert len(snapshots()) == (0 if takes_weights else 2)
+    said = capsys.readouterr().err
+    assert all(said.count(str(file.parent)) == 1 for file in snapshots())
+
+
+LONG_RUNS = """
+import sys, torch, bubblelab as bl
+from bubblelab.runtime.client import snapshots
+
+snapshots.DEAR_SECONDS = 0
+for width in (3, 4):
+    x, model = torch.ones(4, width), [torch.nn.Linear(width, width), torch.nn.Linear(width, width)]
+    run = bl.Pipeline(model, torch.nn.MSELoss(), bl.schedule("1f1b", 2, 2), torch.optim.Adam)
+    run.fit([(x, x)] * 2, progress=False)
+eval(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "widths"), [("run.close()", [4]), ("None", [4]), ("run.close(), run.state_dict()", [])]
+)
+def test_the_last_long_run_of_a_script_is_kept_if_nobody_took_its_weights(ending, widths, tmp_path):
+    command, environment = [sys.executable, "-c", LONG_RUNS, ending], os.environ | {"TMPDIR": str(tmp_path)}
+    said = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
+    folders = list(tmp_path.glob("bubblelab-*"))
+    assert [len(torch.load(folder / "weights-1.pt")["1.bias"]) for folder in folders] == widths
+    assert said.count("never took") == len(folders) and all(str(folder) in said for folder in folders)
+
+
 def train_in_a_function(model, reads=False):
     with pipeline_of(model, 0.1) as pipeline:
         pipeline.step(*BATCH)

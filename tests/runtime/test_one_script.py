@@ -235,6 +235,10 @@ is_lead = torch.distributed.get_rank() == 0
 if sys.argv[1] == "closed":
     pipeline.close()
     torch.distributed.destroy_process_group()
+elif sys.argv[1] == "dropped":
+    del pipeline
+elif sys.argv[1] == "open with no group":
+    torch.distributed.destroy_process_group()
 elif sys.argv[1] == "on two disks":
     pathlib.Path.hardlink_to = lambda *_: open("missing")
 if is_lead:
@@ -243,7 +247,10 @@ if is_lead:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("pipeline", "folders"), [("open", 1), ("closed", 1), ("on two disks", 2)])
+@pytest.mark.parametrize(
+    ("pipeline", "folders"),
+    [("open", 1), ("closed", 1), ("on two disks", 2), ("dropped", 2), ("open with no group", 2)],
+)
 def test_every_part_is_kept_when_the_first_process_saves_its_untrained_model(pipeline, folders, tmp_path):
     (tmp_path / "script.py").write_text(SAVES_ITS_OWN_MODEL)
     command = [sys.executable, *TORCHRUN, "script.py", pipeline]

@@ -15,7 +15,7 @@ from .interrupts import interrupts
 from .snapshots import AnyPool
 
 T = TypeVar("T")
-AFTER_THE_END = "the saved state of a pipeline that has ended"
+AFTER_THE_END = "a call after the pipeline's end"
 
 
 def require_same_call(pool: AnyPool, call: str, value: T) -> list[T]:

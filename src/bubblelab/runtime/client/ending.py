@@ -1,13 +1,16 @@
 """End a pipeline's workers, but only when what they have trained is safe."""
 
+import atexit
 import sys
 import weakref
 from contextlib import AbstractContextManager, nullcontext
 
 import torch.distributed as dist
 
+from ..processes.torchrun import is_lead
 from .agreement import require_same_call
 from .interrupts import interrupts
+from .snapshots import Snapshots
 from .workers import Workers
 
 THE_END = "the end of the pipeline"
@@ -26,13 +29,19 @@ def end_well(workers: Workers, last_call: AbstractContextManager[None], others_c
             workers.close(error)
             raise
         workers.close()
+        if workers.snapshots.may_be_missed and "ipykernel" not in sys.modules:
+            atexit.unregister(_leave_if_missed)  # only the last run's, or a sweep would fill the disk
+            atexit.register(_leave_if_missed, workers.snapshots)
+
+
+def end_unclosed(workers: Workers) -> None:
+    """Its pipeline has gone, as when `main()` returns. That may be on this process alone."""
+    if not workers.is_taken and workers.pool and workers.pool.is_open:
+        end_well(workers, nullcontext(), others_come=False)
 
 
 def end_with_the_script(reference: weakref.ref[Workers]) -> None:
-    """An error that ends the script leaves the last update on disk. At a prompt, an error ends nothing.
-
-    So does a script that has only read its own model, and may think that it has saved the training.
-    """
+    """An error that ends the script leaves the last update on disk. At a prompt, an error ends nothing."""
     workers = reference()
     if workers is None or hasattr(sys, "ps1"):
         return
@@ -44,33 +53,39 @@ def end_with_the_script(reference: weakref.ref[Workers]) -> None:
             workers.close(error)
         for note in getattr(error, "__notes__", [])[printed:]:
             print(note, file=sys.stderr)
-    elif not workers.is_closed and _is_misread(workers):
+    elif not workers.is_closed and _may_any_miss_it(workers):
         end_well(workers, nullcontext(), others_come=True)
+        _leave_if_missed(workers.snapshots)
 
 
-def _is_misread(workers: Workers) -> bool:
-    """Has any process read its own model, and never taken the trained weights?"""
-    own = bool(workers.outdated.read_at) and not workers.given
-    if not dist.is_initialized():
-        return own
+def _may_any_miss_it(workers: Workers) -> bool:
+    pool = workers.started()
+    own = not workers.is_taken and (bool(workers.outdated.read_at) or workers.snapshots.may_be_missed)
+    if not dist.is_initialized():  # so the others cannot be asked
+        return own or (pool.has_other_callers and not workers.is_taken)
     try:
-        return any(require_same_call(workers.started(), "the end of the script", own))
+        return any(require_same_call(pool, "the end of the script", own))
     except BaseException as error:  # another process has failed, or gone on
         workers.close(error)
         raise
 
 
+def _leave_if_missed(snapshots: Snapshots) -> None:
+    if snapshots.may_be_missed and (is_lead() or not snapshots.is_whole):
+        snapshots.leave("The script never took the pipeline's last weights, and its own model lacks them.")
+
+
 def _keep(workers: Workers, last_call: AbstractContextManager[None], others_come: bool) -> bool:
     """Take the last snapshot. May the workers now end?"""
-    pool = workers.started()
+    pool, snapshots = workers.started(), workers.snapshots
     if pool.has_other_callers and not (others_come and dist.is_initialized()):
-        workers.snapshots.take(pool, workers.updates)
+        snapshots.take(pool, workers.updates)
+        snapshots.may_be_missed = not workers.is_taken  # by another process, which cannot say so
         return True
-    is_taken = workers.given == workers.updates
     with last_call:
-        is_saved = workers.snapshots.take(pool, workers.updates, "" if is_taken else STAYING)
+        is_saved = snapshots.take(pool, workers.updates, "" if workers.is_taken else STAYING)
         if not all(pool.gather(is_saved)):
-            return is_taken
-        if not workers.snapshots.link_all_parts(pool):  # then each must keep its own, if any is to
+            return workers.is_taken
+        if not snapshots.link_all_parts(pool):  # then each must keep its own, if any is to
             workers.outdated.read_at = max(pool.gather(workers.outdated.read_at))
         return True

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 from ..host.devices import device
-from ..processes.torchrun import world_size
 
 
 class Interrupts:
@@ -53,17 +52,28 @@ class Interrupts:
             return
         self._usual_handler = handler
         signal.signal(signal.SIGINT, self._note)
-        # When one process fails, torchrun sends the others this, and they must live to save their parts.
-        ends_by_default = bool(world_size()) and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        if ends_by_default:
-            signal.signal(signal.SIGTERM, self._note_termination)
+        try:
+            with self.on_termination():
+                yield
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            self.raise_pending()
+
+    @contextmanager
+    def on_termination(self) -> Iterator[None]:
+        """Take SIGTERM for an interrupt. Slurm and Docker send it, as torchrun does if a process fails."""
+        if not _in_main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+            yield
+            return
+        signal.signal(signal.SIGTERM, self._note_termination)
         try:
             yield
         finally:
-            signal.signal(signal.SIGINT, handler)
-            if ends_by_default:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            self.raise_pending()
+            self.let_terminate()
+
+    def let_terminate(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._note_termination:  # or the script has set its own
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.raise_pending()
@@ -72,7 +82,7 @@ class Interrupts:
         os.write(2, b"\nStopping after this step. Interrupt again to stop at once.\n")
 
     def _note_termination(self, number: int, frame: FrameType | None) -> None:
-        """torchrun soon kills a process that lingers. So only a call, or saving after an error, goes on."""
+        """A process that lingers is soon killed. So only a call, or saving after an error, goes on."""
         self._pending = True
         if not self._deferring and sys.exception() is None:
             self.raise_pending()
@@ -84,6 +94,8 @@ class Interrupts:
 
 
 interrupts = Interrupts()  # a process has one handler for them
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=interrupts.let_terminate)  # as multiprocessing ends its pools
 
 
 def _in_main_thread() -> bool:

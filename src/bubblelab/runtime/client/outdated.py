@@ -5,7 +5,6 @@ last snapshot is kept for them, and loading such a backup over the training stop
 """
 
 import inspect
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -71,9 +70,8 @@ class Outdated:
 
     def rescue(self) -> None:
         """Whoever has read the model may think that they have saved the training."""
-        if self.read_at and self.snapshots and self.snapshots.keep():
-            kept = f"The trained weights are {self.snapshots.whereabouts()}"
-            print(f"{self.read_at} read your own model without the training. {kept}", file=sys.stderr)
+        if self.read_at and self.snapshots:
+            self.snapshots.leave(f"{self.read_at} read your own model without the training.")
 
     def release(self) -> None:
         self.stale.clear()

@@ -32,7 +32,7 @@ from ..shipping.pickling import StaysHere
 from ..training.optimizer_state import OptimizerState
 from ..training.placement import checked_layers, cut, find_ties
 from ..training.rank import Layout, Outcome, Rank
-from .ending import THE_END, end_well, end_with_the_script
+from .ending import THE_END, end_unclosed, end_well, end_with_the_script
 from .fit import Batch, fit
 from .following import send_changes
 from .given import NO_TARGETS, inputs_and_targets, without_labels
@@ -246,11 +246,16 @@ class Pipeline(Options, StaysHere):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._grad_reads.stop()
         with self._lock, self._block:
-            if isinstance(error, Exception | KeyboardInterrupt):
+            would_lose_it = isinstance(error, SystemExit) and not self._workers.is_taken
+            if would_lose_it or isinstance(error, Exception | KeyboardInterrupt):
                 with interrupts.noted():
                     self._workers.close(error)
             else:
                 end_well(self._workers, self._reading(THE_END), others_come=True)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_workers"):  # or its options were refused
+            end_unclosed(self._workers)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Pipeline cannot be copied or saved; take its state_dict() and optimizer_state().")
@@ -368,7 +373,9 @@ class Pipeline(Options, StaysHere):
 
     def _stopping_together(self) -> AbstractContextManager[None]:
         """Under torchrun, a rank that stopped between two calls would leave the others in the next."""
-        return interrupts.noted() if self.optimizer and torchrun.world_size() else nullcontext()
+        if not self.optimizer:
+            return nullcontext()
+        return interrupts.noted() if torchrun.world_size() else interrupts.on_termination()
 
     def _for_workers(self) -> Options:
         """The options, with the pace of each virtual stage worked out, and the timeout beyond it."""

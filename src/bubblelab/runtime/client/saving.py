@@ -12,6 +12,7 @@ from ...models.pretrained import writing
 from ..processes import torchrun
 from ..shipping.parcels import checksum_of_copy
 from ..training.placement import modules_of, ranks_of_layers
+from .agreement import wait_for_all_to_end
 from .state import from_each_rank
 from .workers import Workers
 
@@ -29,6 +30,8 @@ def save_pretrained(workers: Workers, model: Any, folder: Path) -> None:
         tried = {rank: partial(_tried, use) for rank, use in zip(names, uses)}
         return [_result(answer, folder) for answer in from_each_rank(workers, tried)]
 
+    if workers.pool and workers.is_closed:
+        wait_for_all_to_end(workers.pool)
     if workers.pool and any(workers.pool.gather(workers.originals.have_other_parameters())):
         raise ValueError(
             "Your model has had its parameters replaced, resized or cast, so it no longer describes the "

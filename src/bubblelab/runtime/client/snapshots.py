@@ -1,6 +1,7 @@
 """Keep a run's weights and optimizer state on disk: now and then, and when it ends."""
 
 import shutil
+import sys
 import tempfile
 import time
 import weakref
@@ -21,6 +22,7 @@ AnyPool = Pool[Rank] | TorchrunPool[Rank]
 
 PREFIX = "bubblelab-weights-"
 MOST_SECONDS = 300  # of training between two snapshots
+DEAR_SECONDS = 60  # of training. So much is not deleted unless the caller has taken the weights.
 RARITY = 100  # they come sooner if training has lasted this many times as long as one takes
 BYTES_A_SECOND = 200e6  # a slow disk, to guess the time of the first
 LEAST_SECONDS = 0.05
@@ -37,6 +39,8 @@ class Snapshots:
         self.seconds = LEAST_SECONDS  # that it took
         self.taken_at: float | None = None
         self.last_update_at: float | None = None
+        self.unseen_seconds = 0.0  # of training, since the caller was last given the weights
+        self.may_be_missed = False
         self._delete: weakref.finalize | None = None
         self._open_files: dict[Path, BinaryIO] = {}  # these outlast their folder
 
@@ -47,6 +51,8 @@ class Snapshots:
         """`now` is by one rank's clock, so that under torchrun all processes decide alike."""
         step = now - (self.last_update_at or now)
         self.last_update_at = now
+        self.unseen_seconds += step
+        self.may_be_missed = self.unseen_seconds > DEAR_SECONDS
         self.taken_at = self.taken_at or now
         since = now - self.taken_at
         if since < RARITY * self.seconds and since + step < MOST_SECONDS:
@@ -55,6 +61,10 @@ class Snapshots:
         self.take(pool, updates)
         self.seconds = max(LEAST_SECONDS, *pool.gather(time.monotonic() - start))
         self.taken_at = now
+
+    def note_given(self) -> None:
+        self.unseen_seconds = 0.0
+        self.may_be_missed = False
 
     def take(self, pool: AnyPool, updates: int, otherwise: str = "") -> bool:
         if problem := self._take(pool, updates):
@@ -95,21 +105,29 @@ class Snapshots:
                 f"The run's {updates} updates could not be kept ({problem}), and it had no snapshot yet."
             )
             return
-        if not self.keep():
+        if isinstance(error, SystemExit):  # Python shows none of its notes
+            self.leave("sys.exit has ended a pipeline's run.")
+        if not self._keep():
             return
         which = "trained so far"
         if self.updates < updates:
             which = f"of update {self.updates} of {updates} ({problem}, so this is the last snapshot)"
+        how = "" if self.is_whole else ", if all processes call them"
         error.add_note(
-            f"The weights {which} are kept: the pipeline's state_dict() and optimizer_state() still work. "
-            f"They are also {self.whereabouts()}"
+            f"The weights {which} are kept: the pipeline's state_dict() and optimizer_state() still "
+            f"work{how}. They are also {self._whereabouts()}"
         )
 
-    def whereabouts(self) -> str:
+    def leave(self, why: str) -> None:
+        """Leave the folder on disk, and say so once."""
+        if self._keep():
+            print(f"{why} The trained weights are {self._whereabouts()}", file=sys.stderr)
+
+    def _whereabouts(self) -> str:
         others = "That is this process's part; each other one that keeps its part names a folder of its own. "
         return f"in {self.folder}, until you delete it. {'' if self.is_whole else others}{HOW_TO_LOAD}"
 
-    def keep(self) -> bool:
+    def _keep(self) -> bool:
         """Leave the folder on disk. False if that has been done before."""
         if self._open_files:
             self.folder = Path(tempfile.mkdtemp(prefix=PREFIX))

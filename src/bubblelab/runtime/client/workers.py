@@ -55,6 +55,11 @@ class Workers:
         self.is_closed = False
         self.has_failed = False  # an error has ended them
 
+    @property
+    def is_taken(self) -> bool:
+        """Has the caller been given the last update's weights?"""
+        return self.given == self.updates
+
     def call(self, method: Callable[..., T], **arguments: Any) -> list[T]:
         """Call a method of Rank on every process."""
         return self.run(lambda rank: partial(method, **arguments))
@@ -113,6 +118,7 @@ class Workers:
 
     def note_given(self) -> None:
         self.given = self.updates
+        self.snapshots.note_given()
         if self.is_closed:
             self.outdated.release()
 
@@ -137,7 +143,7 @@ class Workers:
             if self.updates and error is not None:
                 self.snapshots.rescue(self.pool, self.updates, error)
         finally:
-            if self.given or error is not None:
+            if self.is_taken or error is not None:
                 self.outdated.release()
             else:
                 self.outdated.outlast_the_workers(self.snapshots)

@@ -93,6 +93,10 @@ class TorchrunPool(Generic[Resident]):
         self.resident: Resident | None = None
         self.name = uuid.uuid4().hex  # of the worker inside this process
 
+    @property
+    def is_open(self) -> bool:
+        return self.resident is not None
+
     def build(self, builders: Iterable[Callable[[], Resident]], timeout: float | None, what: str) -> None:
         (builder,) = builders
         with self._as_a_worker():
