@@ -110,10 +110,13 @@ def _grade(
     if seed is None:
         seed = mode([each.seed for each in notebooks if each.seed is not None] or [0])
     hidden_seed = journal.hidden_seed if args.hidden_seed is None else args.hidden_seed
-    rules = Rules(seed, hidden_seed, args.timeout, args.lab, args.part_marks, args.seed_per_student)
+    withdraws = args.exercises == []
+    rules = Rules(
+        seed, hidden_seed, args.timeout, args.lab, args.part_marks, args.seed_per_student, withdraws
+    )
     print(f"Running students' code, with --seed {seed} --hidden-seed {hidden_seed}.", flush=True)
     jobs = args.jobs or max(1, min(cores(), free_memory() // 2**30))
-    batch = Run(roster, owners, files, rules, due, isolation, withdraws=args.exercises == [])
+    batch = Run(roster, owners, files, rules, due, isolation)
     rows = grade_class(batch, journal, outputs, jobs)
     if due:
         print(f"The deadline is {due.isoformat(timespec='seconds')}.")

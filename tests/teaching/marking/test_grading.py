@@ -158,3 +158,14 @@ def test_bad_input(arguments, words, tmp_path, monkeypatch, capsys):
     Path("a.ipynb").write_text(json.dumps(BLANK))
     assert main(["grade", *arguments.split()]) == 2
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "flag"), [([], "yes"), (["--exercises"], "")])
+def test_an_unknown_exercise_is_flagged_unless_it_was_withdrawn(options, flag, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.ipynb").write_text(first_only("def mine(): return 1", 'lab.check("mine", mine)'))
+    assert main(["grade", "a.ipynb", *options]) == 0
+    (row,) = csv.DictReader(Path("grades.csv").read_text(encoding="utf-8-sig").splitlines())
+    assert (row["total"], row["regrade"]) == (str(FIRST.points), flag)
+    assert ("--exercises" in row["notes"]) == bool(flag)

@@ -35,7 +35,6 @@ class Run:
     rules: Rules
     due: datetime | None
     isolation: Isolation
-    withdraws: bool  # the instructor has said that none of their own exercises counts
 
 
 def check(outputs: Outputs) -> None:
@@ -54,7 +53,7 @@ def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int)
     history.require_the_same_class(so_far, run.roster, run.owners)
     history.require_the_same_marking(so_far, run.owners, labs, run.rules.part_marks)
     submissions = list(zip(notebooks, labs))
-    if not run.withdraws:
+    if not run.rules.withdraws:
         history.require_the_same_exercises(so_far, submissions)
     keys = [journal.key(notebook, run.rules) for notebook in notebooks]
     grades = {index: journal.grades[key] for index, key in enumerate(keys) if key in journal.grades}

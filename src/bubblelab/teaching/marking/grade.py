@@ -15,6 +15,7 @@ from .isolation import Isolation
 from .prose import written_answer
 
 SEEDED_QUESTION = 'given("written")'
+UNKNOWN_EXERCISE = "which this grader does not know"  # in a report's note
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Rules:
     lab: LabId | None = None  # grade everything as this lab
     part_marks: bool = False  # an exercise earns its points by the share of its cases that pass
     per_student: bool = False  # each student has a seed of their own, made from `seed` and their ID
+    withdraws: bool = False  # the instructor has said that none of their own exercises counts
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,8 @@ def grade(
         report = mark_apart(task, isolation, stop or Event())
     except OSError as error:
         report = Report(fault=f"This machine failed ({type(error).__name__}: {error}).")
+    if rules.withdraws:
+        report = _without_unknown_exercises(report)
     result = Grade(submission.name, lab, report.marks, report.notes, report.regrade, sources=report.sources)
     if report.fault:
         result = faulty(submission, lab, report.fault)
@@ -115,6 +119,13 @@ def grade(
         student=submission.student,
         earlier_question=_has_seeded_question(course) and not _has_seeded_question(submission),
     )
+
+
+def _without_unknown_exercises(report: Report) -> Report:
+    """Any other note still asks for a look where points were lost."""
+    notes = tuple(note for note in report.notes if UNKNOWN_EXERCISE not in note)
+    has_lost_points = not all(mark.passed for mark in report.marks)
+    return replace(report, notes=notes, regrade=report.regrade and has_lost_points and bool(notes))
 
 
 def _doubts(submission: Notebook, lab: LabId, rules: Rules) -> list[str]:
