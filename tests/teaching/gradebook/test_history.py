@@ -559,3 +559,60 @@ def test_an_exercise_is_withdrawn_from_the_whole_class_under_the_same_csv(capsys
     grade({"s001.ipynb": files["s001.ipynb"]}, "--exercises", roster=PLAIN, code=2)
     grade(files, "--exercises", roster=PLAIN)
     assert table("grades.csv", "final", "final_possible")[:2] == [("4", "24"), ("5", "24")]
+
+
+@pytest.mark.parametrize(
+    ("roster", "wrong", "right", "inside"),
+    [
+        (CANVAS, "astudent_4101_901_a.ipynb", "cstudent_4103_901_a.ipynb", ""),
+        (WORKSHEET, "Student A_71_assignsubmission_file", "Student C_73_assignsubmission_file", "a.ipynb"),
+    ],
+    ids=["canvas", "moodle"],
+)
+def test_a_new_name_in_the_downloads_own_form_takes_the_mark_too(roster, wrong, right, inside):
+    Path("roster.csv").write_text(roster, encoding="utf-8")
+    notebook = Path("in", wrong, inside)
+    notebook.parent.mkdir(parents=True)
+    notebook.write_text(lab(7))
+    assert main(["grade", "in", "--roster", "roster.csv"]) == 0
+    Path("in", wrong).rename(Path("in", right))
+    for _ in range(2):
+        assert main(["grade", "in", "--roster", "roster.csv"]) == 0
+        assert table("grades.csv", "total", "regrade") == [("", "yes"), ("", ""), ("7", "")]
+
+
+def test_a_classmates_work_in_a_later_download_is_flagged():
+    grade({ON_TIME: lab(7)}, roster=CANVAS)
+    grade({"cstudent_4103_903_a.ipynb": lab(7)}, roster=CANVAS)
+    assert table("grades.csv", "total", "regrade") == [("7", ""), ("", ""), ("7", "yes")]
+
+
+def test_a_missing_students_mark_does_not_keep_a_withdrawn_exercises_points():
+    grade({"s001.ipynb": lab(3)}, *own_exercise(), roster=PLAIN)
+    assert settle("s002", "whole lab", "0") == 0
+    grade({"s001.ipynb": lab(3)}, "--exercises", roster=PLAIN)
+    assert table("grades-canvas.csv", "Lab 3") == [("24",), ("3",)]
+    assert table()[1]["notes"].startswith("The earlier mark no longer counts")
+    assert settle("s002", "whole lab", "0") == 0
+    assert table("grades-canvas.csv", "Lab 3") == [("24",), ("3",), ("0",)]
+
+
+def test_a_student_who_has_left_blocks_no_withdrawal_and_brings_back_no_old_mark():
+    stays, leaves = {"s001.ipynb": lab(3)}, {"s003.ipynb": lab(5)}
+    grade(stays | leaves, *own_exercise(), roster=PLAIN)
+    for _ in range(2):
+        grade(stays, "--exercises", roster=PLAIN.replace("Student C,s003\n", ""))
+    Path("roster.csv").write_text(PLAIN, encoding="utf-8")
+    assert main(["grade", "--marks-only", "--roster", "roster.csv"]) == 0
+    assert table("grades-canvas.csv", "Lab 3") == [("24",), ("3",)]
+    assert table()[2]["notes"].count("Grade it again") == 1
+    grade(leaves, "--exercises", roster=PLAIN)
+    assert table("grades-canvas.csv", "Lab 3") == [("24",), ("3",), ("5",)]
+
+
+def test_a_late_copys_prose_is_named_as_a_cause_of_marking_again():
+    grade({ON_TIME: lab(14, written="It halves.")}, roster=CANVAS)
+    sheet = Path("grades-written.md")
+    sheet.write_text(sheet.read_text().replace("\nMark:", "\nMark: 3"))
+    grade({LATE: lab(5, written="It doubles.")}, roster=CANVAS)
+    assert "another of their notebooks has added to it" in table()[0]["notes"]

@@ -100,7 +100,7 @@ def test_a_mark_that_was_changed_in_canvas_outlasts_a_late_batch(capsys):
     assert "B, Student (s002) keeps 7.00" in capsys.readouterr().out
 
 
-def test_a_penalty_in_canvas_outlasts_a_regrade_of_the_same_work_but_not_new_work():
+def test_a_penalty_in_canvas_outlasts_a_regrade_and_new_work(capsys):
     files = {"astudent_4101_901_a.ipynb": lab(14), "bstudent_4102_902_a.ipynb": lab(9)}
     grade(files, roster=CANVAS)
     later = CANVAS.replace("sb,One,", "sb,One,7.00")
@@ -108,6 +108,14 @@ def test_a_penalty_in_canvas_outlasts_a_regrade_of_the_same_work_but_not_new_wor
         grade(files, roster=later)
         assert table("grades-canvas.csv", "ID")[1:] == [("4101",)]
     grade({"bstudent_4102_903_a.ipynb": lab(12)}, roster=later)
+    assert table("grades-canvas.csv", "ID")[1:] == [("4101",)]
+    assert "B, Student (s002) keeps 7.00, though their work now earns 12." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("first", [{}, {"bstudent_4102_902_a.ipynb": lab(9)}])
+def test_new_work_replaces_an_imported_score_or_a_mark_for_no_work(first):
+    grade({"astudent_4101_901_a.ipynb": lab(14)} | first, roster=CANVAS)
+    grade({"bstudent_4102_903_a.ipynb": lab(12)}, roster=CANVAS.replace("sb,One,", "sb,One,9.00"))
     assert table("grades-canvas.csv", "ID", "Lab 3: 1F1B (77)")[2] == ("4102", "12")
 
 
@@ -186,3 +194,20 @@ def test_a_roster_with_none_of_a_labs_students_takes_none_from_its_import():
     grade({"s001.ipynb": lab(1)}, roster=PLAIN)
     grade({"t001.ipynb": lab(2)}, roster="name,id\nStudent T,t001\n")
     assert table("grades-moodle.csv", "ID number") == [("s001",), ("t001",)]
+
+
+@pytest.mark.parametrize(
+    ("roster", "name", "changed"),
+    [
+        (CANVAS, "s001.ipynb", CANVAS.replace("sa,One,", "sa,One,EX")),
+        (WORKSHEET, "a@example.edu.ipynb", WORKSHEET.replace('grading",,', 'grading",2.00,')),
+    ],
+    ids=["canvas", "moodle"],
+)
+def test_a_mark_that_is_spared_is_in_neither_systems_file(roster, name, changed, capsys):
+    grade({name: lab(9)}, roster=roster)
+    capsys.readouterr()
+    grade({name: lab(9)}, roster=changed)
+    assert not Path("grades-canvas.csv").exists() and not Path("grades-moodle.csv").exists()
+    out = capsys.readouterr().out
+    assert "leaves alone" in out and "To import" not in out

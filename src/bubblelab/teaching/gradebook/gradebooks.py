@@ -45,11 +45,12 @@ def imports(rows: list[Row], assignments: dict[str, str], outputs: Outputs) -> I
     canvas, worksheets, moodle = {}, {}, {}
     for lab in sorted({row.grade.lab for row in rows if row.grade.lab is not None}, key=course_order):
         marked = [row for row in rows if row.has_mark and not row.has_left and row.grade.lab == lab]
-        canvas[lab] = _for_canvas(made, lab, marked, assignments)
+        free = _to_import(made, lab, marked, assignments)
+        canvas[lab] = _for_canvas(made, lab, free, _canvas_column(lab, assignments))
         if any(row.student.moodle_id for row in marked):
-            worksheets[lab] = _for_a_worksheet(made, lab, marked)
+            worksheets[lab] = _for_a_worksheet(made, lab, free)
         else:
-            moodle[lab] = _for_moodle(made, lab, marked)
+            moodle[lab] = _for_moodle(made, lab, free)
     _add_files(made, canvas, current, outputs.canvas)
     # A worksheet has one grade for each participant, so it shares its file with no other lab.
     _add_files(made, worksheets, current if len(current) == 1 else [], outputs.moodle)
@@ -63,12 +64,25 @@ def imports(rows: list[Row], assignments: dict[str, str], outputs: Outputs) -> I
     return made
 
 
-def _for_canvas(made: Imports, lab: LabId, rows: list[Row], assignments: dict[str, str]) -> Lines:
+def _to_import(made: Imports, lab: LabId, rows: list[Row], assignments: dict[str, str]) -> list[Row]:
+    """Whichever system the roster is from, a mark that it is to keep goes into no file."""
     column = _canvas_column(lab, assignments)
-    rows = _known(made, f"Canvas's file for {title(lab)}", rows, lambda it: it.canvas_id or _has_own_id(it))
     _check_scale(made, f"Canvas's {column}", assignments.get(column, ""), rows)
+    rows = _free_to_change(made, f"Canvas's {column}", rows, column)
+    if participants := [row.student for row in rows if row.student.moodle_id]:
+        _check_scale(made, _moodle_assignment(lab), cell(participants[0].record, "maximumgrade"), rows)
+        return _free_to_change(made, _moodle_assignment(lab), rows, "Grade", skips_zeros=True)
+    headings = {heading for row in rows for heading in row.student.record | row.later_record}
+    columns = [each for each in headings if re.match(rf"(.+: )?{_named(lab)}.*\(Real\)$", each, re.I)]
+    if len(columns) == 1:  # the roster is an export of Moodle's gradebook
+        return _free_to_change(made, f"Moodle's {columns[0]}", rows, columns[0])
+    return rows
+
+
+def _for_canvas(made: Imports, lab: LabId, rows: list[Row], column: str) -> Lines:
+    rows = _known(made, f"Canvas's file for {title(lab)}", rows, lambda it: it.canvas_id or _has_own_id(it))
     lines: Lines = {}
-    for row in _free_to_change(made, f"Canvas's {column}", rows, column):
+    for row in rows:
         student = row.student
         own_id = "" if student.id == student.canvas_id else student.id
         section = cell(student.record, "section")
@@ -82,12 +96,11 @@ def _for_canvas(made: Imports, lab: LabId, rows: list[Row], assignments: dict[st
 
 def _for_a_worksheet(made: Imports, lab: LabId, rows: list[Row]) -> Lines:
     """The roster's own lines, or the least that Moodle reads, with the grades filled in."""
-    assignment = f"Moodle's assignment for {title(lab)}"
     rows = _known(made, f"Moodle's file for {title(lab)}", rows, lambda student: student.moodle_id)
-    _check_scale(made, assignment, cell(rows[0].student.record, "maximumgrade"), rows)
-    rows = _free_to_change(made, assignment, rows, "Grade", skips_zeros=True)
     zeros = [row.label for row in rows if not row.score]
-    made.warn(f"{assignment} may skip a grade of 0 in a worksheet, so enter these by hand", zeros)
+    made.warn(
+        f"{_moodle_assignment(lab)} may skip a grade of 0 in a worksheet, so enter these by hand", zeros
+    )
     lines = {}
     for row in rows:
         student = row.student
@@ -100,10 +113,6 @@ def _for_a_worksheet(made: Imports, lab: LabId, rows: list[Row]) -> Lines:
 
 def _for_moodle(made: Imports, lab: LabId, rows: list[Row]) -> Lines:
     rows = _known(made, f"Moodle's file for {title(lab)}", rows, _has_own_id)
-    headings = {heading for row in rows for heading in row.student.record | row.later_record}
-    columns = [each for each in headings if re.match(rf"(.+: )?{_named(lab)}.*\(Real\)$", each, re.I)]
-    if len(columns) == 1:  # the roster is an export of Moodle's gradebook
-        rows = _free_to_change(made, f"Moodle's {columns[0]}", rows, columns[0])
     lines = {}
     for row in rows:
         about = [row.student.name, row.student.id, row.student.email, row.student.login]
@@ -141,7 +150,9 @@ def _free_to_change(
         now = (row.student.record | row.later_record).get(column, then).strip("-")
         ours = [score for score in [row.score, *row.scores] if _same_number(now, score)]
         if now.upper() == EXCUSED or (now and now != then and not ours):
-            kept.append(f"{row.label} keeps {now}")
+            has_moved = any(score != row.score for score in row.scores)
+            earns = f", though their work now earns {row.score:g}" if has_moved else ""
+            kept.append(f"{row.label} keeps {now}{earns}")
             continue
         if ours and now != then:
             made.arrived[id(row)] = ours[0]
@@ -174,6 +185,10 @@ def _has_own_id(student: Student) -> bool:
 
 def _possible(rows: list[Row]) -> int:
     return max(row.grade.possible for row in rows) + POINTS
+
+
+def _moodle_assignment(lab: LabId) -> str:
+    return f"Moodle's assignment for {title(lab)}"
 
 
 def _canvas_column(lab: LabId, assignments: dict[str, str]) -> str:

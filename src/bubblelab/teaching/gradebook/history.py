@@ -23,7 +23,7 @@ History = list[Row]  # of one student and lab: the rows that may still count, wi
 def merged(earlier: list[History], batch: list[Row], roster: Roster, typed: TypedMarks) -> list[History]:
     """Earlier rows keep their order, and new ones follow."""
     kept = {
-        place: [replace(row, latest=False) for row in history]
+        place: [replace(_if_left_behind(row, batch), latest=False) for row in history]
         for place, history in enumerate(with_roster(earlier, roster))
     }
     changed = {}
@@ -36,6 +36,17 @@ def merged(earlier: list[History], batch: list[Row], roster: Roster, typed: Type
     return [history for _, history in sorted((kept | changed).items())]
 
 
+def _if_left_behind(row: Row, batch: list[Row]) -> Row:
+    """Those who have left need not be graded again with the class, but keep no mark by its old rules."""
+    why = "The class was marked by other rules after this student left. Grade it again."
+    if not row.has_left or why in row.grade.doubt:
+        return row
+    graded = [new.grade for new in batch if new.status == "graded" and new.grade.lab == row.grade.lab]
+    if graded and _other_marking(row.grade, graded[0].part_marks, graded[0].own_checks):
+        return replace(row, grade=doubted(row.grade, why))
+    return row
+
+
 def disputed(earlier: list[History], batch: list[Row], files: list[File]) -> tuple[list[History], list[Row]]:
     """Both again, after a look for work that was one student's and now comes under another's name.
 
@@ -43,13 +54,14 @@ def disputed(earlier: list[History], batch: list[Row], files: list[File]) -> tup
     """
     before = [row for history in earlier for row in history if row.status == "graded" and _is_known(row)]
     lost = [old for old in before if not _is_among(old, batch)]
-    named_by_hand = {file.location for file in files if not file.signature}
+    # A later download often takes an earlier one's name, so what it lacks need not have been renamed.
+    named_by_hand = [file for file in files if not file.signature]
     unflagged = [old for old in before if not old.remark]
-    gained = [new for new in batch if new.files.keys() & named_by_hand and not _is_among(new, unflagged)]
+    gained = [new for new in batch if new.files and not _is_among(new, unflagged)]
     changed = {}
     for new in gained:
         same = [old for old in lost if old.has_the_work_of(new)]
-        gone = [old for old in same if any(_is_gone(Path(path), files) for path in old.files)]
+        gone = [old for old in same if any(_is_gone(Path(path), named_by_hand) for path in old.files)]
         if len(gone or same) > sum(map(new.has_the_work_of, gained)):
             continue  # many had this work, as they have an untouched lab
         for old in gone:
@@ -67,7 +79,7 @@ def _is_among(row: Row, others: list[Row]) -> bool:
 
 
 def _is_gone(path: Path, files: list[File]) -> bool:
-    """Of work that this batch lacks: the batch would have had it, or no file or zip is there any more."""
+    """Of work that this batch lacks: it would be among these files, or no file or zip is there any more."""
     was_looked_for = any(path.is_relative_to(os.path.abspath(file.source)) for file in files)
     return was_looked_for or not any(place.is_file() for place in (path, *path.parents))
 
@@ -94,7 +106,7 @@ def require_the_same_marking(
     paths = {file.location for owner in owners for file in owner.files}
     for *_, row in earlier:
         is_regraded = any(map(row.student.is_same_as, students)) or paths & row.files.keys()
-        if is_regraded or row.grade.lab is None or row.grade.lab not in labs:
+        if is_regraded or row.has_left or row.grade.lab is None or row.grade.lab not in labs:
             continue
         if how := _other_marking(row.grade, part_marks, added.digests(row.grade.lab)):
             raise ValueError(
@@ -114,7 +126,9 @@ def _other_marking(grade: Grade, part_marks: bool | None, own_checks: dict[str, 
 
 def require_the_same_exercises(earlier: list[History], batch: list[tuple[Notebook, LabId | None]]) -> None:
     """Refuse a batch that would lose the points of an instructor's exercise, which earlier ones got."""
-    marked = {(row.grade.lab, mark.name) for *_, row in earlier for mark in row.grade.marks}
+    marked = {
+        (row.grade.lab, mark.name) for *_, row in earlier if not row.has_left for mark in row.grade.marks
+    }
     for notebook, lab in batch if marked else ():
         for name in read_calls(notebook.texts("code")).checked:
             if lab is None or added.digests(lab):  # one of the instructor's may have taken its place
@@ -167,11 +181,13 @@ def _with_every_written_answer(rows: list[Row]) -> list[Row]:
 def _with(new: Row, earlier: History, typed: TypedMarks) -> History:
     earlier = _standing(earlier, typed)
     old = _best([settled(row, typed) for row in earlier])
-    if new.status == "missing" and (old.has_mark or old.grade.submission):
+    is_rescaled = old.by_hand is not None and old.grade.possible != new.grade.possible
+    if new.status == "missing" and (old.has_mark or old.grade.submission) and not is_rescaled:
         return earlier
     new = replace(new, scores=old.scores)
+    if old.has_mark or old.files:  # a mark in the gradebook for no work at all gives way to late work
+        new = replace(new, first_record=old.first_record or old.student.record)
     if same := next(filter(new.has_the_work_of, [old, *earlier]), None):
-        new = replace(new, first_record=same.first_record or same.student.record)
         new = replace(new, lateness=_lateness(same, new))
     if old.has_mark and new.has_mark:
         new = replace(new, remark=f"{new.remark} {_change(old, new)}".strip())

@@ -49,7 +49,7 @@ def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int)
     """Add a batch to the results. Takes up where a stopped run left off; if stopped, writes what it has."""
     notebooks = [file.notebook for file in run.files if file.notebook]
     labs = batch.labs_of(notebooks, run.rules)
-    so_far = results.load(outputs.results).histories
+    so_far = history.with_roster(results.load(outputs.results).histories, run.roster)
     history.require_the_same_class(so_far, run.roster, run.owners)
     history.require_the_same_marking(so_far, run.owners, labs, run.rules.part_marks)
     submissions = list(zip(notebooks, labs))

@@ -85,7 +85,8 @@ def _with_mark(entry: Entry, earlier: dict[str, Entry], set_aside: list[Entry]) 
     if source:
         entry = replace(entry, points=source.points, comment=source.comment)
     if entry.points is None and same_author:
-        note = f"The written answer or its seed has changed since {_marks(same_author)}; mark it again."
+        changed = "The written answer or its seed has changed, or another of their notebooks has added to it,"
+        note = f"{changed} since {_marks(same_author)}; mark it again."
     elif differing := [each for each in same_words if each.points not in (None, entry.points)]:
         note = f"For the same words as this written answer, {_marks(differing)}."
     return replace(entry, note=note)
