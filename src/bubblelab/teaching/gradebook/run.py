@@ -35,7 +35,6 @@ class Run:
     rules: Rules
     due: datetime | None
     isolation: Isolation
-    withdraws: bool  # the instructor has said that none of their own exercises counts
 
 
 def check(outputs: Outputs) -> None:
@@ -50,11 +49,11 @@ def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int)
     """Add a batch to the results. Takes up where a stopped run left off; if stopped, writes what it has."""
     notebooks = [file.notebook for file in run.files if file.notebook]
     labs = batch.labs_of(notebooks, run.rules)
-    so_far = results.load(outputs.results).histories
+    so_far = history.with_roster(results.load(outputs.results).histories, run.roster)
     history.require_the_same_class(so_far, run.roster, run.owners)
     history.require_the_same_marking(so_far, run.owners, labs, run.rules.part_marks)
     submissions = list(zip(notebooks, labs))
-    if not run.withdraws:
+    if not run.rules.withdraws:
         history.require_the_same_exercises(so_far, submissions)
     keys = [journal.key(notebook, run.rules) for notebook in notebooks]
     grades = {index: journal.grades[key] for index, key in enumerate(keys) if key in journal.grades}
