@@ -54,6 +54,7 @@ def mark_notebook(task: Task) -> Report:
         f"It has the exercise {name!r:.60}, which this grader does not know, so that earns nothing here. "
         "For an instructor's own, grade with --exercises."
         for name in unknown_exercises(task, list(exercises), found)
+        if not task.withdraws
     ]
     has_lost_points = not all(mark.passed for mark in marks)
     return Report(

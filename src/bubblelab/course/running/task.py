@@ -16,6 +16,7 @@ class Task:
     hidden_seed: int | None = None
     part_marks: bool = False
     added: dict[str, str] = field(default_factory=dict)  # the instructor's own checks, for added.register
+    withdraws: bool = False  # the instructor has said that none of their own exercises counts
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from .isolation import Isolation
 from .prose import written_answer
 
 SEEDED_QUESTION = 'given("written")'
-UNKNOWN_EXERCISE = "which this grader does not know"  # in a report's note
 
 
 @dataclass(frozen=True)
@@ -92,15 +91,12 @@ def grade(
         return nothing(submission, lab, submission.problem or "The notebook is none of the course's labs.")
     course = original(lab)
     seed = seed_for(rules.seed, submission.student)
-    task = Task(
-        submission, course, lab, seed, rules.timeout, rules.hidden_seed, rules.part_marks, added.registered
-    )
+    marking = rules.timeout, rules.hidden_seed, rules.part_marks, added.registered, rules.withdraws
+    task = Task(submission, course, lab, seed, *marking)
     try:
         report = mark_apart(task, isolation, stop or Event())
     except OSError as error:
         report = Report(fault=f"This machine failed ({type(error).__name__}: {error}).")
-    if rules.withdraws:
-        report = _without_unknown_exercises(report)
     result = Grade(submission.name, lab, report.marks, report.notes, report.regrade, sources=report.sources)
     if report.fault:
         result = faulty(submission, lab, report.fault)
@@ -119,13 +115,6 @@ def grade(
         student=submission.student,
         earlier_question=_has_seeded_question(course) and not _has_seeded_question(submission),
     )
-
-
-def _without_unknown_exercises(report: Report) -> Report:
-    """Any other note still asks for a look where points were lost."""
-    notes = tuple(note for note in report.notes if UNKNOWN_EXERCISE not in note)
-    has_lost_points = not all(mark.passed for mark in report.marks)
-    return replace(report, notes=notes, regrade=report.regrade and has_lost_points and bool(notes))
 
 
 def _doubts(submission: Notebook, lab: LabId, rules: Rules) -> list[str]:
