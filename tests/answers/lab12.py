@@ -47,6 +47,21 @@ def with_a_global_cache(q, k, v, keys, values, window):
     return output, keys, values
 
 
+def with_kept_masks(key):
+    masks = {}
+
+    def answer(q, k, v, keys, values, window):
+        keys, values = torch.cat([keys, k], 1), torch.cat([values, v], 1)
+        n, total = q.shape[1], keys.shape[1]
+        mask = torch.ones(n, total).tril(total - n).triu(total - n - window + 1).bool()
+        mask = masks.setdefault(key(n, total, window), mask)
+        output = torch.nn.functional.scaled_dot_product_attention(q, keys, values, attn_mask=mask)
+        oldest = max(0, total - window + 1)
+        return output, keys[:, oldest:], values[:, oldest:]
+
+    return answer
+
+
 def token_by_token(causal=True, slides=True, trims=True, remembers=True):
     def answer(q, k, v, keys, values, window):
         cached = keys.shape[1]
@@ -181,7 +196,8 @@ WRONG = {
         (token_by_token(slides=False), "too far back"),
         (token_by_token(trims=False), "The cache holds"),
         (token_by_token(remembers=False), "nothing of the cache"),
-        (with_a_global_cache, "nothing of the cache"),
+        (with_a_global_cache, "in a global variable"),
+        (with_kept_masks(lambda n, total, window: (n, window)), "RuntimeError"),
         (with_a_mask(lambda mask: {"is_causal": True}), "is_causal"),
         (with_a_mask(lambda mask: {"attn_mask": mask.double()}), "mask of floats"),
         (with_a_mask(lambda mask: {"attn_mask": ~mask}), "inverted"),
@@ -211,7 +227,7 @@ WRONG = {
 }
 RIGHT = {
     "forecast_serving": [forecast_rounded],
-    "windowed_attention": [token_by_token(), with_a_mask()],
+    "windowed_attention": [token_by_token(), with_a_mask(), with_kept_masks(lambda *sizes: sizes)],
     "serve_until_end": [in_rounds(), as_in_the_lesson()],
     "next_batch": [by_formula()],
 }

@@ -58,9 +58,16 @@ def spelled(product, eager=False):
     return answer
 
 
+def by_einsums(x, a, b, c, p, q, grad):
+    h = grad @ c.T
+    return grad + (h * q) @ a.T + (h * p) @ b.T, lambda: (
+        torch.einsum("nd,nh,nh->dh", x, h, q),
+        torch.einsum("nd,nh,nh->dh", x, h, p),
+        torch.einsum("nd,nh,nh->hd", grad, p, q),
+    )
+
+
 PRODUCTS = [
-    lambda left, right: (left[:, :, None] * right).sum(1),
-    lambda left, right: sum(map(torch.outer, left.T, right)),
     lambda left, right: torch.stack([right.T @ row for row in left]),
     lambda left, right: torch.stack([row @ right for row in left]),
     lambda left, right: torch.tensor([[row @ column for column in right.T] for row in left]),
@@ -202,7 +209,7 @@ WRONG = {
 }
 RIGHT = {
     "forecast_split": [one_number_changed("forecast_split", 2, lambda _, right: round(right))],
-    "gated_halves": [gated(), gated(lazy=True), *map(spelled, PRODUCTS)],
+    "gated_halves": [gated(), gated(lazy=True), by_einsums, *map(spelled, PRODUCTS)],
     "late_weights": [late()],
     "beat_1f1b": [with_one_cap(greedy)],
     "reach_frontier": [with_one_cap(as_text("frontier_under_caps"))],

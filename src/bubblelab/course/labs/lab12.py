@@ -1,7 +1,7 @@
 """Lab 12: forecast a server, bound its cache, serve until each reply ends, and keep a latency budget."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from math import inf, isclose
 from random import Random
@@ -145,28 +145,29 @@ def _window_mistakes(
 def check_window(attempt: Attempt, chunks: list[int], window: int, seed: int) -> None:
     q, k, v = toy.randn(3, 2, sum(chunks), 4, seed=seed)
 
-    def script(pieces: Sequence[Tensor], cache: Sequence[Tensor], answer: Answer) -> Sequence[Tensor]:
-        result = answer(*(piece.clone() for piece in pieces), *cache, window)
-        parts = result if isinstance(result, list | tuple) else ()
-        if len(parts) != 3 or not all(isinstance(part, Tensor) and part.dim() == 3 for part in parts):
-            raise Wrong(f"Expected the output, the keys and the values, each 3-D; got {result!r:.60}.")
-        output, *kept = parts
-        if output.shape != pieces[0].shape:
-            raise Wrong(f"Expected an output of q's shape, {pieces[0].shape}; got {output.shape}.")
-        if (held := max(part.shape[1] for part in kept)) >= window:
-            raise Wrong(
-                f"The cache holds {held} tokens, and at most {window - 1} can be looked at again.\n"
-                "The window counts the token itself. Mind that `x[:, -0:]` is all of x."
-            )
-        return parts
+    def script(answer: Answer, among_others: bool = False) -> Tensor:
+        empty = k[:, :0], v[:, :0]
+        cache = [part.clone() for part in empty]
+        outputs = []
+        for pieces in zip(q.split(chunks, 1), k.split(chunks, 1), v.split(chunks, 1)):
+            if among_others:
+                answer(*(-piece for piece in (*pieces, *empty)), window)
+            result = answer(*(piece.clone() for piece in pieces), *cache, window)
+            parts = result if isinstance(result, list | tuple) else ()
+            if len(parts) != 3 or not all(isinstance(part, Tensor) and part.dim() == 3 for part in parts):
+                raise Wrong(f"Expected the output, the keys and the values, each 3-D; got {result!r:.60}.")
+            output, *cache = parts
+            if output.shape != pieces[0].shape:
+                raise Wrong(f"Expected an output of q's shape, {pieces[0].shape}; got {output.shape}.")
+            if (held := max(part.shape[1] for part in cache)) >= window:
+                raise Wrong(
+                    f"The cache holds {held} tokens, and at most {window - 1} can be looked at again.\n"
+                    "The window counts the token itself. Mind that `x[:, -0:]` is all of x."
+                )
+            outputs.append(output)
+        return torch.cat(outputs, 1)
 
-    cache = [k[:, :0].clone(), v[:, :0].clone()]
-    by_chunk = []
-    for pieces in zip(q.split(chunks, 1), k.split(chunks, 1), v.split(chunks, 1)):
-        # Each run loads the answer afresh, so it cannot keep in a global what the cache has no room for.
-        output, *cache = attempt.run(partial(script, pieces, cache))
-        by_chunk.append(output)
-    outputs = torch.cat(by_chunk, 1)
+    outputs = attempt.run(script)
     end = 0
     for size in chunks:
         start = end
@@ -177,6 +178,11 @@ def check_window(attempt: Attempt, chunks: list[int], window: int, seed: int) ->
             mistakes = _window_mistakes(q, k, v, token, range(start, end), window)
             advice = f"It must see tokens {oldest} to {token}. Where do the queries stand among the keys?"
             expect.same(outputs[:, token], expected, f"Token {token}'s output", mistakes, advice)
+    if not attempt.for_show and not expect.close(attempt.run(partial(script, among_others=True)), outputs):
+        raise Wrong(
+            "The outputs are right for one request alone, but not when others' chunks run in between.\n"
+            "Do you keep tokens in a global variable? All that a request needs must be in its own cache."
+        )
 
 
 def _toy_stage(rank: int, stages: int, prompts: list[list[int]], replies: list[int], seed: int) -> Callable:

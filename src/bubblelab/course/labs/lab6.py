@@ -107,12 +107,11 @@ def check_forecast(
 
 
 def _flop_counter() -> Any:
-    """PyTorch's own would miss a matrix product that is made by a broadcast, from vectors or in place."""
-    from torch.utils.flop_counter import FlopCounterMode  # slow to load, and only one check needs it
+    """PyTorch's own would miss a matrix product that is made from vectors or in place.
 
-    def broadcast(left: Shape | float, right: Shape | float, out_shape: Shape, **options: object) -> int:
-        largest = max(prod(each) for each in (left, right) if isinstance(each, Sequence))
-        return 2 * prod(out_shape) if prod(out_shape) > largest else 0
+    A broadcast stays free, since einsum makes one of a right answer's elementwise work.
+    """
+    from torch.utils.flop_counter import FlopCounterMode  # slow to load, and only one check needs it
 
     def by_vector(left: Shape, right: Shape, **options: object) -> int:
         return 2 * prod(left)
@@ -121,7 +120,7 @@ def _flop_counter() -> Any:
         return 2 * prod(left) * right[-1]
 
     aten = torch.ops.aten
-    formulas = {aten.mul: broadcast, aten.mv: by_vector, aten.dot: by_vector, aten.addmm_: in_place}
+    formulas = {aten.mv: by_vector, aten.dot: by_vector, aten.addmm_: in_place}
     return FlopCounterMode(display=False, custom_mapping=formulas)
 
 
