@@ -5,14 +5,16 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 import torch
 from helpers import TORCHRUN, assert_gone
 from jupyter_client.manager import start_new_kernel
 
+import bubblelab as bl
 from bubblelab.apps.checkpoint import load
-from bubblelab.runtime.client.interrupts import interrupts
+from bubblelab.runtime.client.interrupts import Terminated, interrupts
 
 PATIENCE = 90  # seconds
 
@@ -123,6 +125,38 @@ def test_a_script_that_is_told_to_terminate_finishes_its_update_and_says_where_t
     (folder,) = tmp_path.glob("bubblelab-*")
     assert str(folder) in (tmp_path / "errors").read_text()
     assert_gone([worker])
+
+
+def test_no_handler_of_ctrl_c_swallows_a_termination():
+    with pytest.raises(Terminated), interrupts.on_termination():
+        signal.raise_signal(signal.SIGTERM)
+    assert not issubclass(Terminated, KeyboardInterrupt | Exception) and not interrupts.pending()
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGVTALRM])
+def test_a_handler_that_takes_the_weights_waits_for_the_step_or_is_refused(number, request):
+    caller, taken = os.getpid(), []
+
+    def loss(output, targets):
+        os.kill(caller, number)
+        return -output.mean()
+
+    def handler(*_):
+        try:
+            taken.append(pipeline.state_dict()["1.bias"].item())
+        except RuntimeError as error:
+            taken.append(str(error))
+
+    request.addfinalizer(partial(signal.signal, number, signal.signal(number, handler)))
+    layers, x = [torch.nn.Identity(), torch.nn.Linear(1, 1)], torch.zeros(1, 1)
+    torch.nn.init.zeros_(layers[1].bias)
+    sgd = partial(torch.optim.SGD, lr=1)
+    with bl.Pipeline(layers, loss, bl.schedule("1f1b", 2, 1), sgd, check=False, reduction="mean") as pipeline:
+        assert [pipeline.step(x, x).loss for _ in range(2)] == [0, -1]
+    if number == signal.SIGUSR1:
+        assert taken == [1, 2]
+    else:
+        assert len(taken) == 2 and all("in the middle of another call" in each for each in taken)
 
 
 def test_a_forked_child_and_a_script_with_its_own_handler_keep_their_ways_to_terminate():

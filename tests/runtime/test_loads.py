@@ -291,9 +291,9 @@ def test_an_exit_from_the_block_keeps_weights_that_were_not_taken_and_says_so(
 
 LONG_RUNS = """
 import sys, torch, bubblelab as bl
-from bubblelab.runtime.client import snapshots
+from bubblelab.runtime.client import workers
 
-snapshots.DEAR_SECONDS = 0
+workers.DEAR_SECONDS = 0
 for width in (3, 4):
     x, model = torch.ones(4, width), [torch.nn.Linear(width, width), torch.nn.Linear(width, width)]
     run = bl.Pipeline(model, torch.nn.MSELoss(), bl.schedule("1f1b", 2, 2), torch.optim.Adam)
@@ -303,7 +303,13 @@ eval(sys.argv[1])
 
 
 @pytest.mark.parametrize(
-    ("ending", "widths"), [("run.close()", [4]), ("None", [4]), ("run.close(), run.state_dict()", [])]
+    ("ending", "widths"),
+    [
+        ("run.close()", [4]),
+        ("None", [4]),
+        ("run.close(), run.state_dict()", []),
+        ("run.state_dict(), run.fit([(x, x)] * 2), run.close()", [3]),
+    ],
 )
 def test_the_last_long_run_of_a_script_is_kept_if_nobody_took_its_weights(ending, widths, tmp_path):
     command, environment = [sys.executable, "-c", LONG_RUNS, ending], os.environ | {"TMPDIR": str(tmp_path)}

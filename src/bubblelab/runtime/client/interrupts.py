@@ -1,4 +1,4 @@
-"""Put off Ctrl-C, or a notebook's stop button, until the workers are between two calls."""
+"""Put off Ctrl-C, a notebook's stop button or a scheduler's signal until the workers are between calls."""
 
 import os
 import signal
@@ -12,6 +12,14 @@ import torch
 import torch.distributed as dist
 
 from ..host.devices import device
+from ..processes.torchrun import world_size
+
+# What Slurm and the like send before they end a job. A script's handler for one often saves the weights.
+NOTICES = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP")]
+
+
+class Terminated(BaseException):
+    """A loop that goes on to its next run after Ctrl-C must not go on after SIGTERM."""
 
 
 class Interrupts:
@@ -19,6 +27,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self._pending = False
+        self._terminated = False
         self._deferring = False
         self._usual_handler: Callable[[int, FrameType | None], object] = signal.default_int_handler
 
@@ -32,7 +41,7 @@ class Interrupts:
         if not _in_main_thread() or self._deferring:
             yield
             return
-        with self.noted():
+        with self._scripts_handlers_put_off(), self.noted():
             self._deferring = True
             try:
                 yield
@@ -61,7 +70,7 @@ class Interrupts:
 
     @contextmanager
     def on_termination(self) -> Iterator[None]:
-        """Take SIGTERM for an interrupt. Slurm and Docker send it, as torchrun does if a process fails."""
+        """Make an error of SIGTERM. Slurm and Docker send it, as torchrun does if a process fails."""
         if not _in_main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
             yield
             return
@@ -75,6 +84,21 @@ class Interrupts:
         if signal.getsignal(signal.SIGTERM) == self._note_termination:  # or the script has set its own
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
+    @contextmanager
+    def _scripts_handlers_put_off(self) -> Iterator[None]:
+        came = []
+        handlers = {number: signal.getsignal(number) for number in NOTICES}
+        own = {n: each for n, each in handlers.items() if callable(each) and each != self._note_termination}
+        for number in own:
+            signal.signal(number, lambda number, frame: came.append(number))
+        try:
+            yield
+        finally:
+            for number, handler in own.items():
+                signal.signal(number, handler)
+            for each in came:
+                signal.raise_signal(each)
+
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.raise_pending()
         self._pending = True
@@ -84,12 +108,16 @@ class Interrupts:
     def _note_termination(self, number: int, frame: FrameType | None) -> None:
         """A process that lingers is soon killed. So only a call, or saving after an error, goes on."""
         self._pending = True
+        self._terminated = not world_size()  # torchrun's processes all stop alike, with an interrupt
         if not self._deferring and sys.exception() is None:
             self.raise_pending()
 
     def raise_pending(self) -> None:
         if self._pending:
             self._pending = False
+            if self._terminated:
+                self._terminated = False
+                raise Terminated("This process was sent SIGTERM.")
             self._usual_handler(signal.SIGINT, None)
 
 

@@ -37,7 +37,7 @@ from .fit import Batch, fit
 from .following import send_changes
 from .given import NO_TARGETS, inputs_and_targets, without_labels
 from .grad_reads import GradReads
-from .interrupts import interrupts
+from .interrupts import Terminated, interrupts
 from .outside_layers import OutsideLayers
 from .predict import Predictor
 from .state import gather_grads, gather_optimizer, gather_weights
@@ -247,7 +247,7 @@ class Pipeline(Options, StaysHere):
         self._grad_reads.stop()
         with self._lock, self._block:
             would_lose_it = isinstance(error, SystemExit) and not self._workers.is_taken
-            if would_lose_it or isinstance(error, Exception | KeyboardInterrupt):
+            if would_lose_it or isinstance(error, Exception | KeyboardInterrupt | Terminated):
                 with interrupts.noted():
                     self._workers.close(error)
             else:
@@ -367,9 +367,16 @@ class Pipeline(Options, StaysHere):
                     warn_user(f"The pipeline lacks your latest changes. {self._refusal}")
             yield
 
-    def _uninterrupted(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def _uninterrupted(self) -> Iterator[None]:
         """With no optimizer there is no training to lose, so an interrupt ends the workers at once."""
-        return interrupts.deferred() if self.optimizer and not self._workers.is_closed else nullcontext()
+        try:
+            with interrupts.deferred() if self.optimizer and not self._workers.is_closed else nullcontext():
+                yield
+        except SystemExit as error:  # from a signal's handler, perhaps with no `with` block to see it
+            if not self._workers.is_taken:
+                self._workers.close(error)
+            raise
 
     def _stopping_together(self) -> AbstractContextManager[None]:
         """Under torchrun, a rank that stopped between two calls would leave the others in the next."""

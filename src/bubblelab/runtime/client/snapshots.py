@@ -22,7 +22,6 @@ AnyPool = Pool[Rank] | TorchrunPool[Rank]
 
 PREFIX = "bubblelab-weights-"
 MOST_SECONDS = 300  # of training between two snapshots
-DEAR_SECONDS = 60  # of training. So much is not deleted unless the caller has taken the weights.
 RARITY = 100  # they come sooner if training has lasted this many times as long as one takes
 BYTES_A_SECOND = 200e6  # a slow disk, to guess the time of the first
 LEAST_SECONDS = 0.05
@@ -39,8 +38,8 @@ class Snapshots:
         self.seconds = LEAST_SECONDS  # that it took
         self.taken_at: float | None = None
         self.last_update_at: float | None = None
-        self.unseen_seconds = 0.0  # of training, since the caller was last given the weights
-        self.may_be_missed = False
+        self.trained_seconds = 0.0
+        self.may_be_missed = False  # if so, it stays when the script ends
         self._delete: weakref.finalize | None = None
         self._open_files: dict[Path, BinaryIO] = {}  # these outlast their folder
 
@@ -51,8 +50,7 @@ class Snapshots:
         """`now` is by one rank's clock, so that under torchrun all processes decide alike."""
         step = now - (self.last_update_at or now)
         self.last_update_at = now
-        self.unseen_seconds += step
-        self.may_be_missed = self.unseen_seconds > DEAR_SECONDS
+        self.trained_seconds += step
         self.taken_at = self.taken_at or now
         since = now - self.taken_at
         if since < RARITY * self.seconds and since + step < MOST_SECONDS:
@@ -61,10 +59,6 @@ class Snapshots:
         self.take(pool, updates)
         self.seconds = max(LEAST_SECONDS, *pool.gather(time.monotonic() - start))
         self.taken_at = now
-
-    def note_given(self) -> None:
-        self.unseen_seconds = 0.0
-        self.may_be_missed = False
 
     def take(self, pool: AnyPool, updates: int, otherwise: str = "") -> bool:
         if problem := self._take(pool, updates):

@@ -29,6 +29,7 @@ from .sharing import Sharing
 from .snapshots import AnyPool, Snapshots
 
 T = TypeVar("T")
+DEAR_SECONDS = 60  # of training. So much is not deleted if the caller has never taken the weights.
 STATE_BYTES = 12  # for each trained number: itself and Adam's two moments, in float32
 
 
@@ -52,6 +53,7 @@ class Workers:
         self.batch_classes: list[type] = []  # the user's, whose methods a layer or the loss may call
         self.updates = 0
         self.given = 0  # the update whose weights the caller has last been given
+        self.is_busy = False
         self.is_closed = False
         self.has_failed = False  # an error has ended them
 
@@ -115,10 +117,11 @@ class Workers:
         self.outdated.note_update()
         self.sharing.shared.clear()
         self.snapshots.after_update(self.pool, self.updates, now)
+        self.snapshots.may_be_missed = not self.given and self.snapshots.trained_seconds > DEAR_SECONDS
 
     def note_given(self) -> None:
         self.given = self.updates
-        self.snapshots.note_given()
+        self.snapshots.may_be_missed = False
         if self.is_closed:
             self.outdated.release()
 
@@ -158,6 +161,11 @@ class Workers:
             raise RuntimeError(
                 "This pipeline's workers have ended, with its `with` block or by an error. Its state_dict() "
                 "and optimizer_state() still work; load them into a new pipeline to go on."
+            )
+        if self.is_busy:  # the two calls would get each other's answers
+            raise RuntimeError(
+                "The pipeline was called in the middle of another call, as by a signal's handler. Set a flag "
+                "there, and call it from your loop."
             )
         if self.pool is None:
             self._start()
@@ -230,4 +238,8 @@ class Workers:
         pool = self.started()
         jobs = [job(process % self.schedule.stages) for process in pool.local_ranks]
         timeout = self.options.timeout and calls * self.options.timeout
-        return pool.run(jobs, timeout, what, on_error=self.close)
+        self.is_busy = True
+        try:
+            return pool.run(jobs, timeout, what, on_error=self.close)
+        finally:
+            self.is_busy = False
