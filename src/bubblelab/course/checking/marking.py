@@ -49,17 +49,21 @@ def _verdict(exercise: Exercise, attempt: Attempt, case: Case) -> Wrong | None:
     except Unanswered:
         return unanswered(exercise.name)
     except Wrong as wrong:
-        wrong.args = (f"{exercise.name}: fails for {describe(case)}.\n{wrong}",)
+        wrong.args = (f"{_heading(exercise, case)}\n{wrong}",)
         return wrong
     except MachineFault:
         raise
     except Exception as error:  # an answer can return anything at all, and that must not stop grading
         problem = f"The check could not use what it returned ({type(error).__name__}: {error})."
         advice = "Compare its type and shape with what the exercise asks for."
-        unusable = Wrong(f"{exercise.name}: fails for {describe(case)}.\n{problem} {advice}")
+        unusable = Wrong(f"{_heading(exercise, case)}\n{problem} {advice}")
         unusable.__cause__ = error
         return unusable
     return None
+
+
+def _heading(exercise: Exercise, case: Case) -> str:
+    return f"{exercise.name}: fails for {describe(case)}."
 
 
 def describe(case: Case) -> str:
