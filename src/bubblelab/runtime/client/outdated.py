@@ -7,6 +7,7 @@ last snapshot is kept for them, and loading such a backup over the training stop
 import inspect
 import threading
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .snapshots import Snapshots
-from .users_line import users_line, warn_user
+from .users_line import users_line
 
 OWN_READERS = ("bubblelab.runtime.", "bubblelab.models.")
 READS_ONLY_NAMES = "set_peft_model_state_dict"
@@ -151,8 +152,9 @@ def _note_read(module: Any) -> None:
         return
     if any(frame.f_code.co_name == READS_ONLY_NAMES for frame in frames):
         return
+    line, level = users_line()
     for outdated, original in ahead:
         outdated.read_stale.add(original)
-        outdated.read_at, _ = users_line()
+        outdated.read_at = line
         outdated.rescue()
-    warn_user(STALE)
+    warnings.warn(STALE, stacklevel=level)

@@ -379,7 +379,10 @@ class Pipeline(Options, StaysHere):
             raise
 
     def _stopping_together(self) -> AbstractContextManager[None]:
-        """Under torchrun, a rank that stopped between two calls would leave the others in the next."""
+        """SIGTERM must not end a run unsaved. Under torchrun, an interrupt also waits for the next call.
+
+        A rank that stopped between two calls would leave the others in the next.
+        """
         if not self.optimizer:
             return nullcontext()
         return interrupts.noted() if torchrun.world_size() else interrupts.on_termination()

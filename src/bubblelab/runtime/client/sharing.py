@@ -16,7 +16,7 @@ SHARED = (
     "from this one's own weights, first call model.load_state_dict(pipeline.state_dict())."
 )
 _all: WeakSet["Sharing"] = WeakSet()  # one for each pipeline
-_lock = threading.Lock()
+_lock = threading.RLock()  # a signal's handler may call a pipeline while this is held
 
 
 class Sharing:

@@ -101,6 +101,7 @@ class Snapshots:
             return
         if isinstance(error, SystemExit):  # Python shows none of its notes
             self.leave("sys.exit has ended a pipeline's run.")
+            return
         if not self._keep():
             return
         which = "trained so far"
