@@ -4,5 +4,5 @@ import hashlib
 
 
 def digest(data: str | bytes) -> str:
-    """Progress files, start pages and released.json hold these, so it never changes."""
+    """Learners' and instructors' stored files hold these, so it never changes."""
     return hashlib.sha256(data.encode() if isinstance(data, str) else data).hexdigest()[:16]

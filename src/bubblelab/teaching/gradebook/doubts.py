@@ -1,11 +1,11 @@
 """The sheet on which the instructor types a mark where there is none. It is those marks' only store."""
 
-import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ...course.digests import digest
 from ..marking.grade import ExerciseMark
 from ..roster.students import squeezed
 from ..roster.tables import Record, cell, csv_text, read_records
@@ -111,4 +111,4 @@ def _lines(row: Row) -> Iterator[Record]:
 def _code(row: Row, exercise: str) -> str:
     """A mark holds for one piece of one student's work. With the letter, no spreadsheet sees a number."""
     what = (row.student.id or row.label, row.grade.lab, exercise, sorted(row.files.values()))
-    return "d" + hashlib.sha256(ascii(what).encode()).hexdigest()[:10]
+    return "d" + digest(ascii(what))[:10]

@@ -1,9 +1,9 @@
 """The files that grading writes, all named after the table, and how they take an earlier run's place."""
 
-import hashlib
 import itertools
 from pathlib import Path
 
+from ...course.digests import digest
 from ...course.labs import PROJECT, LabId, lab_ids
 from ...files import replacing
 
@@ -42,13 +42,13 @@ def publish(
     """
     folder = outputs.table.parent
     contents = {path: text.encode(errors="replace") for path, text in texts.items()}
-    digests = {path.relative_to(folder).as_posix(): _digest(data) for path, data in contents.items()}
+    digests = {path.relative_to(folder).as_posix(): digest(data) for path, data in contents.items()}
     moved = []
     for path in dict.fromkeys([*contents, *outputs.imports, *(folder / name for name in before)]):
         name = path.relative_to(folder).as_posix()
         old, new = before.get(name), digests.get(name)
         if path.is_file():
-            found = _digest(path.read_bytes())
+            found = digest(path.read_bytes())
             if new and new in (old, found):
                 continue
             if found != old:
@@ -66,7 +66,3 @@ def _keep(path: Path, folder: Path) -> Path:
     folder.mkdir(exist_ok=True)
     names = (folder / f"{path.stem}.{number}{path.suffix}" for number in itertools.count(1))
     return path.rename(next(name for name in names if not name.exists()))
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]

@@ -1,11 +1,11 @@
 """One row for each student and lab of a batch, also for a student who handed in nothing usable."""
 
-import hashlib
 from collections import Counter, defaultdict
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path, PurePosixPath
 
+from ...course.digests import digest
 from ...course.labs import LabId, course_order, current_name, lab_name
 from ...course.notebook import Notebook
 from ...course.study.hints import MARKER
@@ -182,4 +182,4 @@ def _digest(file: File) -> str:
     """Of the work, whatever its name. A file that was not read is known only by its name."""
     notebook = file.notebook
     work = (notebook.texts("code", "markdown", "raw"), notebook.helpers) if notebook else file.parts[-1]
-    return hashlib.sha256(ascii(work).encode()).hexdigest()[:16]
+    return digest(ascii(work))

@@ -1,9 +1,9 @@
 """A quiz laid out for a black-and-white printer: the paper, and its key."""
 
-import hashlib
 from html import escape
 
 from ...analysis.trace import Trace
+from ...course.digests import digest
 from ...schedules.schedule import Schedule
 from .pages import page
 from .questions import Part, Question, draw_quiz, label
@@ -25,7 +25,7 @@ def paper_and_key(seed: int) -> tuple[str, str]:
     """Both carry one code. The paper does not carry the seed, from which anyone could make the key."""
     questions = draw_quiz(seed)
     blank = _questions(questions, answered=False)
-    code = hashlib.sha256(blank.encode()).hexdigest()[:6].upper()
+    code = digest(blank)[:6].upper()
     points = sum(question.points for question in questions)
 
     title = f"Pipeline parallelism: quiz {code}"

@@ -91,8 +91,17 @@ def grade(
         return nothing(submission, lab, submission.problem or "The notebook is none of the course's labs.")
     course = original(lab)
     seed = seed_for(rules.seed, submission.student)
-    marking = rules.timeout, rules.hidden_seed, rules.part_marks, added.registered, rules.withdraws
-    task = Task(submission, course, lab, seed, *marking)
+    task = Task(
+        submission,
+        course,
+        lab,
+        seed,
+        rules.timeout,
+        hidden_seed=rules.hidden_seed,
+        part_marks=rules.part_marks,
+        added=added.registered,
+        withdraws=rules.withdraws,
+    )
     try:
         report = mark_apart(task, isolation, stop or Event())
     except OSError as error:

@@ -12,13 +12,13 @@ Each answer is an entry, which ends at a rule:
     ---
 """
 
-import hashlib
 import itertools
 import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...course.digests import digest
 from ...files import read_text, replacing
 
 FORMAT = 1
@@ -59,9 +59,9 @@ def write(path: Path, text: str) -> None:
         copy.write_bytes(path.read_bytes())
         print(f"{path} held text that a new sheet does not carry over; {copy} keeps it.", file=sys.stderr)
     opening = f"<!-- bubblelab marking sheet, format {FORMAT}"
-    _, digest = _parse(f"{opening} -->\n{text}", path)
+    _, stamp = _parse(f"{opening} -->\n{text}", path)
     with replacing(path) as draft:
-        draft.write_text(f"{opening}, text {digest} -->\n\n{text}\n", encoding="utf-8")
+        draft.write_text(f"{opening}, text {stamp} -->\n\n{text}\n", encoding="utf-8")
 
 
 def _has_other_edits(path: Path) -> bool:
@@ -112,7 +112,7 @@ def _parse(text: str, path: Path) -> tuple[dict[str, Entry], str]:
         fixed += STAMP.sub("", line).split()
     for place in above_its_mark.values():
         raise ValueError(f"{place}: this answer has no line that starts with Mark:; restore it.")
-    return _joined(found), hashlib.sha256(" ".join(fixed).encode()).hexdigest()[:12]
+    return _joined(found), digest(" ".join(fixed))[:12]
 
 
 def _joined(found: list[tuple[str, Entry]]) -> dict[str, Entry]:
