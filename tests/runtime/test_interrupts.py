@@ -127,6 +127,51 @@ def test_a_script_that_is_told_to_terminate_finishes_its_update_and_says_where_t
     assert_gone([worker])
 
 
+BETWEEN_CALLS = """
+import gc, signal
+
+def trained(steps):
+    p = bl.Pipeline([Shift(False), Shift(False)], lambda o, t: -o.mean(), bl.schedule("1f1b", 2, 2), sgd)
+    p.fit([(torch.ones(2), torch.ones(2))] * steps, progress=False)
+    return p
+
+first, second = trained(1), trained(3)
+first.close()
+del first
+gc.collect()
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+@pytest.mark.slow
+def test_a_termination_between_calls_keeps_a_run_that_has_no_with_block(start, tmp_path):
+    (tmp_path / "open.py").write_text(TRAIN.partition("with bl.")[0] + BETWEEN_CALLS)
+    assert start("open.py").wait(PATIENCE) == 1
+    assert saved_biases(tmp_path) == {"0.bias": 3, "1.bias": 3}
+    (folder,) = tmp_path.glob("bubblelab-*")
+    assert (tmp_path / "errors").read_text().count(str(folder)) == 1
+
+
+CAUGHT = """
+for trial in range(2):
+    try:
+        with bl.Pipeline([Shift(False)], lambda o, t: -o.mean(), bl.schedule("1f1b", 1, 1), sgd) as p:
+            p.step(torch.ones(2), torch.ones(2))
+            raise LookupError("pruned")
+    except LookupError:
+        if trial:
+            raise
+"""
+
+
+@pytest.mark.slow
+def test_each_folder_that_an_error_leaves_is_named_once_though_the_error_was_caught(start, tmp_path):
+    (tmp_path / "sweep.py").write_text(TRAIN.partition("with bl.")[0] + CAUGHT)
+    assert start("sweep.py").wait(PATIENCE) == 1
+    said = (tmp_path / "errors").read_text()
+    assert [said.count(str(folder)) for folder in tmp_path.glob("bubblelab-*")] == [1, 1]
+
+
 def test_no_handler_of_ctrl_c_swallows_a_termination():
     with pytest.raises(Terminated), interrupts.on_termination():
         signal.raise_signal(signal.SIGTERM)
@@ -224,13 +269,15 @@ def test_the_stop_button_leaves_the_weights_for_the_next_cell(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_train_command_saves_the_step_at_which_it_was_interrupted(start, tmp_path):
+@pytest.mark.parametrize("is_terminated", [False, True])
+def test_the_train_command_saves_the_step_at_which_it_was_interrupted(start, tmp_path, is_terminated):
     options = "--stages 2 --blocks 2 --width 8 --steps 999999 --every 999999 --checkpoint run.pt"
     command = start(
         "-c", "from bubblelab.cli import main; raise SystemExit(main())", "train", *options.split()
     )
     wait_for(lambda: "loss=" in (tmp_path / "errors").read_text())
-    press_ctrl_c(command, tmp_path)
-    assert command.wait(PATIENCE) == 130
+    command.terminate() if is_terminated else press_ctrl_c(command, tmp_path)
+    assert command.wait(PATIENCE) == (1 if is_terminated else 130)
+    assert "Traceback" not in (tmp_path / "errors").read_text()
     saved = load(tmp_path / "run.pt")
     assert {state["step"].item() for state in saved.optimizer.values()} == {len(saved.losses)}

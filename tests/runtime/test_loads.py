@@ -291,9 +291,9 @@ def test_an_exit_from_the_block_keeps_weights_that_were_not_taken_and_says_so(
 
 LONG_RUNS = """
 import sys, torch, bubblelab as bl
-from bubblelab.runtime.client import workers
+from bubblelab.runtime.client import snapshots
 
-workers.DEAR_SECONDS = 0
+snapshots.DEAR_SECONDS = 0
 for width in (3, 4):
     x, model = torch.ones(4, width), [torch.nn.Linear(width, width), torch.nn.Linear(width, width)]
     run = bl.Pipeline(model, torch.nn.MSELoss(), bl.schedule("1f1b", 2, 2), torch.optim.Adam)

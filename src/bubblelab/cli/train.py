@@ -50,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
     require_writable(args.checkpoint)
     text = read_text(args.text) if args.text else None
     from ..apps import training
+    from ..runtime.client.interrupts import Terminated
     from ..runtime.processes import torchrun
 
     processes = torchrun.world_size()
@@ -61,9 +62,12 @@ def run(args: argparse.Namespace) -> None:
     saved = training.open_run(args.checkpoint, text, choices, args.device)
     if saved.losses and torchrun.is_lead():
         print(f"Resuming {args.checkpoint} after step {len(saved.losses)}.", flush=True)
-    losses, trace = training.train(
-        saved, args.checkpoint, text, schedule, args.steps, args.every, args.device, args.replicas
-    )
+    try:
+        losses, trace = training.train(
+            saved, args.checkpoint, text, schedule, args.steps, args.every, args.device, args.replicas
+        )
+    except Terminated as error:
+        raise RuntimeError(f"{error} The same command goes on from {args.checkpoint}.") from None
     if not torchrun.is_lead():
         return
     print(f"After {len(losses)} steps the loss has gone from {losses[0]:.4f} to {losses[-1]:.4f}.")

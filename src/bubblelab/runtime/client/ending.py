@@ -9,12 +9,19 @@ import torch.distributed as dist
 
 from ..processes.torchrun import is_lead
 from .agreement import require_same_call
-from .interrupts import interrupts
+from .interrupts import Terminated, interrupts
 from .snapshots import Snapshots
 from .workers import Workers
 
 THE_END = "the end of the pipeline"
 STAYING = " The workers stay, since they have the only copy: take state_dict(), and close() again."
+
+
+def cuts_short(error: BaseException | None, workers: Workers) -> bool:
+    """Has this ended the run before its time? sys.exit has not, once the weights have been taken."""
+    if isinstance(error, SystemExit):
+        return not workers.is_taken
+    return isinstance(error, Exception | KeyboardInterrupt | Terminated)
 
 
 def end_well(workers: Workers, last_call: AbstractContextManager[None], others_come: bool) -> None:
@@ -80,7 +87,7 @@ def _keep(workers: Workers, last_call: AbstractContextManager[None], others_come
     pool, snapshots = workers.started(), workers.snapshots
     if pool.has_other_callers and not (others_come and dist.is_initialized()):
         snapshots.take(pool, workers.updates)
-        snapshots.may_be_missed = not workers.is_taken  # by another process, which cannot say so
+        snapshots.ended_alone = True
         return True
     with last_call:
         is_saved = snapshots.take(pool, workers.updates, "" if workers.is_taken else STAYING)

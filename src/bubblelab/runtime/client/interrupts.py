@@ -29,6 +29,7 @@ class Interrupts:
         self._pending = False
         self._terminated = False
         self._deferring = False
+        self._guards: set[object] = set()  # one for each open `on_termination` block
         self._usual_handler: Callable[[int, FrameType | None], object] = signal.default_int_handler
 
     def pending(self) -> bool:
@@ -70,15 +71,19 @@ class Interrupts:
 
     @contextmanager
     def on_termination(self) -> Iterator[None]:
-        """Make an error of SIGTERM. Slurm and Docker send it, as torchrun does if a process fails."""
-        if not _in_main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-            yield
-            return
-        signal.signal(signal.SIGTERM, self._note_termination)
+        """Make an error of SIGTERM. Slurm and Docker send it, as torchrun does if a process fails.
+
+        Each pipeline that has trained keeps such a block open, so they may end in any order.
+        """
+        if _in_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._note_termination)
+        self._guards.add(guard := object())
         try:
             yield
         finally:
-            self.let_terminate()
+            self._guards.remove(guard)
+            if _in_main_thread() and not self._guards:
+                self.let_terminate()
 
     def let_terminate(self) -> None:
         if signal.getsignal(signal.SIGTERM) == self._note_termination:  # or the script has set its own

@@ -32,12 +32,12 @@ from ..shipping.pickling import StaysHere
 from ..training.optimizer_state import OptimizerState
 from ..training.placement import checked_layers, cut, find_ties
 from ..training.rank import Layout, Outcome, Rank
-from .ending import THE_END, end_unclosed, end_well, end_with_the_script
+from .ending import THE_END, cuts_short, end_unclosed, end_well, end_with_the_script
 from .fit import Batch, fit
 from .following import send_changes
 from .given import NO_TARGETS, inputs_and_targets, without_labels
 from .grad_reads import GradReads
-from .interrupts import Terminated, interrupts
+from .interrupts import interrupts
 from .outside_layers import OutsideLayers
 from .predict import Predictor
 from .state import gather_grads, gather_optimizer, gather_weights
@@ -246,8 +246,7 @@ class Pipeline(Options, StaysHere):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._grad_reads.stop()
         with self._lock, self._block:
-            would_lose_it = isinstance(error, SystemExit) and not self._workers.is_taken
-            if would_lose_it or isinstance(error, Exception | KeyboardInterrupt | Terminated):
+            if cuts_short(error, self._workers):
                 with interrupts.noted():
                     self._workers.close(error)
             else:
@@ -374,18 +373,13 @@ class Pipeline(Options, StaysHere):
             with interrupts.deferred() if self.optimizer and not self._workers.is_closed else nullcontext():
                 yield
         except SystemExit as error:  # from a signal's handler, perhaps with no `with` block to see it
-            if not self._workers.is_taken:
+            if cuts_short(error, self._workers):
                 self._workers.close(error)
             raise
 
     def _stopping_together(self) -> AbstractContextManager[None]:
-        """SIGTERM must not end a run unsaved. Under torchrun, an interrupt also waits for the next call.
-
-        A rank that stopped between two calls would leave the others in the next.
-        """
-        if not self.optimizer:
-            return nullcontext()
-        return interrupts.noted() if torchrun.world_size() else interrupts.on_termination()
+        """Under torchrun, a rank that stopped between two calls would leave the others in the next."""
+        return interrupts.noted() if self.optimizer and torchrun.world_size() else nullcontext()
 
     def _for_workers(self) -> Options:
         """The options, with the pace of each virtual stage worked out, and the timeout beyond it."""

@@ -1,5 +1,6 @@
 """Keep a run's weights and optimizer state on disk: now and then, and when it ends."""
 
+import atexit
 import shutil
 import sys
 import tempfile
@@ -25,6 +26,7 @@ MOST_SECONDS = 300  # of training between two snapshots
 RARITY = 100  # they come sooner if training has lasted this many times as long as one takes
 BYTES_A_SECOND = 200e6  # a slow disk, to guess the time of the first
 LEAST_SECONDS = 0.05
+DEAR_SECONDS = 60  # of training. So much is not deleted if the caller has never taken the weights.
 HOW_TO_LOAD = "Load each rank's weights-*.pt with model.load_state_dict(torch.load(file), strict=False)."
 
 
@@ -39,9 +41,17 @@ class Snapshots:
         self.taken_at: float | None = None
         self.last_update_at: float | None = None
         self.trained_seconds = 0.0
-        self.may_be_missed = False  # if so, it stays when the script ends
+        self.given = 0  # the update whose weights the caller has last been given
+        self.ended_alone = False  # under torchrun, so that no other process can say that it wants this part
         self._delete: weakref.finalize | None = None
         self._open_files: dict[Path, BinaryIO] = {}  # these outlast their folder
+
+    @property
+    def may_be_missed(self) -> bool:
+        """If so, it stays when the script ends."""
+        if self.ended_alone:
+            return self.given < self.updates
+        return not self.given and self.trained_seconds > DEAR_SECONDS
 
     def expect(self, state_bytes: int) -> None:
         self.seconds = LEAST_SECONDS + state_bytes / BYTES_A_SECOND
@@ -112,6 +122,7 @@ class Snapshots:
             f"The weights {which} are kept: the pipeline's state_dict() and optimizer_state() still "
             f"work{how}. They are also {self._whereabouts()}"
         )
+        atexit.register(_name_if_unseen, self.folder)
 
     def leave(self, why: str) -> None:
         """Leave the folder on disk, and say so once."""
@@ -163,3 +174,10 @@ class Snapshots:
         self.folder, self.updates, self._delete = folder, saved.pop(), delete
         self.is_whole = not pool.has_other_callers
         return ""
+
+
+def _name_if_unseen(folder: Path) -> None:
+    """Python shows the notes of an error that ends the script, but not those of one that was caught."""
+    shown = getattr(getattr(sys, "last_value", None), "__notes__", [])
+    if folder.exists() and not any(str(folder) in note for note in shown):
+        print(f"A run that an error ended has left its weights in {folder}.", file=sys.stderr)

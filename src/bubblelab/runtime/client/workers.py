@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ from ..training.placement import modules_of, ranks_of_layers
 from ..training.rank import Layout, Outcome, Rank
 from .agreement import on_all_or_none, require_no_stray_writes, require_same_constants
 from .changes import Originals
+from .interrupts import interrupts
 from .outdated import Outdated
 from .outside_layers import require_own_memory, require_ties_stated
 from .recipes import Recipes, changes_since, values_read_by
@@ -29,7 +31,6 @@ from .sharing import Sharing
 from .snapshots import AnyPool, Snapshots
 
 T = TypeVar("T")
-DEAR_SECONDS = 60  # of training. So much is not deleted if the caller has never taken the weights.
 STATE_BYTES = 12  # for each trained number: itself and Adam's two moments, in float32
 
 
@@ -52,7 +53,7 @@ class Workers:
         self.first_trainable = {id(each) for each in modules_of(layers).parameters() if each.requires_grad}
         self.batch_classes: list[type] = []  # the user's, whose methods a layer or the loss may call
         self.updates = 0
-        self.given = 0  # the update whose weights the caller has last been given
+        self.guard = ExitStack()  # against SIGTERM, while they have the only copy of the training
         self.is_busy = False
         self.is_closed = False
         self.has_failed = False  # an error has ended them
@@ -60,7 +61,7 @@ class Workers:
     @property
     def is_taken(self) -> bool:
         """Has the caller been given the last update's weights?"""
-        return self.given == self.updates
+        return self.snapshots.given == self.updates
 
     def call(self, method: Callable[..., T], **arguments: Any) -> list[T]:
         """Call a method of Rank on every process."""
@@ -113,15 +114,15 @@ class Workers:
 
     def note_update(self, now: float) -> None:
         assert self.pool
+        if not self.updates:
+            self.guard.enter_context(interrupts.on_termination())
         self.updates += 1
         self.outdated.note_update()
         self.sharing.shared.clear()
         self.snapshots.after_update(self.pool, self.updates, now)
-        self.snapshots.may_be_missed = not self.given and self.snapshots.trained_seconds > DEAR_SECONDS
 
     def note_given(self) -> None:
-        self.given = self.updates
-        self.snapshots.may_be_missed = False
+        self.snapshots.given = self.updates
         if self.is_closed:
             self.outdated.release()
 
@@ -153,6 +154,7 @@ class Workers:
             self.originals.release()
             self.recipes.release()
             self.pool.close()
+            self.guard.close()
         if "ipykernel" in sys.modules:  # a kernel may be ended with no chance to tidy up
             self.snapshots.unlink()
 
