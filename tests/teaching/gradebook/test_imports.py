@@ -190,6 +190,13 @@ def test_a_student_who_has_left_the_roster_is_in_no_import_until_they_are_back(a
     assert table("grades-moodle.csv", "Lab 3") == [("1",), ("2",), ("3",)]
 
 
+def test_one_download_may_be_graded_with_each_sections_roster_in_turn():
+    files = {"astudent_4101_901_lab.ipynb": lab(1), "cstudent_4103_903_lab.ipynb": lab(3)}
+    for other in ",Two,", ",One,":
+        grade(files, roster="".join(line for line in CANVAS.splitlines(True) if other not in line))
+    assert table("grades-canvas.csv", "ID", "Lab 3: 1F1B (77)")[1:] == [("4101", "1"), ("4103", "3")]
+
+
 def test_a_roster_with_none_of_a_labs_students_takes_none_from_its_import():
     grade({"s001.ipynb": lab(1)}, roster=PLAIN)
     grade({"t001.ipynb": lab(2)}, roster="name,id\nStudent T,t001\n")

@@ -248,10 +248,14 @@ def _marks(row: Row) -> float:
 
 def with_roster(histories: list[History], roster: Roster) -> list[History]:
     """A roster that has none of a lab's students, such as another section's, says nothing of them."""
-    labs = {row.grade.lab for *_, row in histories if any(map(row.student.is_same_as, roster.students))}
+
+    def is_listed(row: Row) -> bool:
+        return any(map(row.student.is_same_as, roster.students))
+
+    labs = {row.grade.lab for *_, row in histories if not row.unmatched and is_listed(row)}
 
     def updated(row: Row) -> Row:
-        has_left = bool(row.student.record) and not any(map(row.student.is_same_as, roster.students))
+        has_left = bool(row.student.record) and not is_listed(row)
         return replace(row, later_record=line_of(roster, row) or row.later_record, has_left=has_left)
 
     return [[updated(row) if row.grade.lab in labs else row for row in each] for each in histories]
