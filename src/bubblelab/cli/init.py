@@ -25,6 +25,8 @@ def run(args: argparse.Namespace) -> None:
     from ..course.handout.start_page import START_PAGE, write_start_page
 
     folder: Path = args.folder
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file; give a folder for your copy of the course.")
     own_package = folder / "src" / PACKAGE.name
     if own_package.is_dir() and not own_package.samefile(PACKAGE):
         raise ValueError(

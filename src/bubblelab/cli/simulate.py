@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--overlapped",
         type=float,
         metavar="T",
-        help="a forward and a backward as a pair (default: they run in turn)",
+        help="the time of a pair, in a schedule that has pairs (default: its two actions run in turn)",
     )
     parser.add_argument("--csv", type=Path, metavar="FILE", help="save the order, for torchtitan")
     add_reports(parser, "the timeline")

@@ -8,8 +8,9 @@ import pytest
 
 import bubblelab as bl
 from bubblelab.analysis.planner.comparison import compare
+from bubblelab.analysis.planner.presets import PRESETS
 from bubblelab.analysis.planner.ranking import Ranking
-from bubblelab.analysis.planner.runs import PUBLISHED
+from bubblelab.analysis.planner.runs import PUBLISHED, read_runs
 from bubblelab.cli import main
 
 RUNS = {run.id: run for run in bl.published_runs()}
@@ -85,6 +86,24 @@ def test_a_spreadsheets_way_of_saving_changes_nothing(tmp_path, capsys):
     assert runs_of(saved, tmp_path, capsys, encoding="utf-16") == runs_of(OWN, tmp_path, capsys)
 
 
+@pytest.mark.parametrize("above", ["sep=,", "Our runs, March\n", '"An unclosed title'])
+def test_lines_above_the_headings_change_nothing(above, tmp_path, capsys):
+    assert runs_of(f"{above}\n{OWN}", tmp_path, capsys) == runs_of(OWN, tmp_path, capsys)
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [("Meta-Llama-3-70B", "llama3-70b"), ("deepseek_v3", "deepseek-v3"), ("mixtral-8x7b", "mixtral-8x7b")],
+)
+def test_a_presets_name_fills_the_empty_cells(name, preset, tmp_path):
+    model = PRESETS[preset]
+    (tmp_path / "runs.csv").write_text(
+        "model,layers,width,heads,kv_heads,vocabulary,sequence,gpu,gpus,batch,tensor,stages\n"
+        f"{name},{model.layers},{model.hidden},{model.heads},,{model.vocab},{model.sequence},h100,64,128,8,4"
+    )
+    assert read_runs(tmp_path / "runs.csv")[0].job.model == replace(model, name=name)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
@@ -92,6 +111,7 @@ def test_a_spreadsheets_way_of_saving_changes_nothing(tmp_path, capsys):
         ("h100", "b200", "row 2: There is no GPU called 'b200'"),
         (",80,", ",,", "layers is empty"),
         (",80,", ",eighty,", "layers must be a number"),
+        ("128256", "32.000", "vocabulary must be a whole number"),
         (",8,4,5", ",8,3,5", "do not divide 64"),
         (",8,4,5", ",8,4", "it has 14 cells"),
         ("chunks", "chunk", "is it chunks?"),

@@ -138,6 +138,8 @@ def test_the_lessons_links_to_the_manual_lead_somewhere_and_a_learners_notes_the
     texts = [path.read_text() for path in tmp_path.glob("*/*.ipynb")]
     pages = {page for text in texts for page in re.findall(r"\]\(\.\./(docs/[^)#]+)", text)}
     assert pages and all((tmp_path / page).is_file() for page in pages)
+    for page in tmp_path.glob("docs/*/*.md"):
+        assert all((page.parent / file).exists() for file in re.findall(r"\]\((\.[^)#]+)", page.read_text()))
     (tmp_path / "docs/learn/glossary.md").write_text("my notes")
     assert main(["init", str(tmp_path)]) == 0
     assert (tmp_path / "docs/learn/glossary.md").read_text() == "my notes"

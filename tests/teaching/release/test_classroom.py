@@ -48,7 +48,7 @@ def test_an_edition_has_the_chosen_labs_with_their_seed_and_no_secret(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (".", "not empty"),
+        (".", "not an empty folder"),
         ("new --labs 77", "no notebook for lab 77"),
         ("new --exercises", "at least one file"),
         ("new --gradescope new/a.zip", "outside"),

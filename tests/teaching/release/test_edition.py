@@ -12,8 +12,8 @@ import pytest
 from helpers import ROOT
 
 from bubblelab.cli import main
+from bubblelab.course.handout import links
 from bubblelab.course.notebook import parse
-from bubblelab.teaching import links
 from bubblelab.teaching.gradescope.autograder import Settings
 from bubblelab.teaching.release import pins
 

@@ -35,12 +35,12 @@ class Keys:
             raise ValueError(f"{self.name} has {both}, which name the same size. Remove one.")
         if given:
             return given.popitem()[1]
-        if key not in self.config and key in self.defaults:
-            self.assumed[key] = self.defaults[key]
-            return self.defaults[key]
-        if derived is None:
+        size = derived if key in self.config else self.defaults.get(key, derived)
+        if size is None:
             raise ValueError(f"{self.name} has no {key}.")
-        return derived
+        if key not in self.config:
+            self.assumed[key] = size
+        return size
 
     def amount(self, key: str) -> int:
         """A size that may be 0, as a null one is."""

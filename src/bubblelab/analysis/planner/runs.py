@@ -1,7 +1,5 @@
 """Hold the planner against runs that were measured. docs/reference/planner.md describes their file."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Iterable
@@ -11,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...files import read_text
+from ...spreadsheets import read_sheet
 from .choices import ANY_RECOMPUTE, RECOMPUTE, best_of, options
 from .cluster import GPU, Cluster
 from .job import BatchShape, Job
@@ -25,6 +24,7 @@ MAX_BYTES = 2**20
 MAX_RUNS = 1000
 FOR_READERS = ("", "framework", "note", "tokens_per_gpu_second", "tflops_per_gpu")
 DECIMAL_COMMA = re.compile(r",(?!\d{3}$)")  # before three digits, it may mark the thousands
+THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 NEEDED = ("layers", "width", "heads", "vocabulary", "gpu", "gpus", "sequence", "batch", "tensor", "stages")
 
 
@@ -49,31 +49,28 @@ def published_runs() -> list[Run]:
 
 
 def read_runs(path: Path) -> list[Run]:
-    text = read_text(path, MAX_BYTES).lstrip("\n")
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    try:
-        heading, *rows = csv.reader(
-            io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True
-        )
-    except csv.Error as error:
-        raise ValueError(f"{path} is not a CSV file: {error}.") from None
-    columns = ["_".join(name.lower().replace("-", " ").split()) for name in heading]
+    sheet = read_sheet(read_text(path, MAX_BYTES), str(path), lambda cells: len({*_names(cells)} & {*NEEDED}))
+    columns = _names(sheet.headings)
     if missing := [name for name in NEEDED if name not in columns]:
         raise ValueError(f"{path} has no column {', '.join(missing)}; its first line must name the columns.")
     if twice := [name for name in columns if name and columns.count(name) > 1]:
         raise ValueError(f"{path} has two columns called {twice[0]}.")
-    filled = [(number, row) for number, row in enumerate(rows, start=2) if "".join(row).strip()]
+    filled = list(sheet.rows)
     if not 1 <= len(filled) <= MAX_RUNS:
         raise ValueError(f"{path} has {len(filled):,} runs; give 1 to {MAX_RUNS:,}.")
     runs = []
     for number, row in filled:
         try:
-            if len(row) < len(columns) or "".join(row[len(columns) :]).strip():
+            if len(row) < len(columns) or any(row[len(columns) :]):
                 raise ValueError(f"it has {len(row)} cells, and the heading has {len(columns)}.")
-            runs.append(_run(_Cells(zip(columns, map(str.strip, row))), f"row {number}"))
+            runs.append(_run(_Cells(zip(columns, row)), f"row {number}"))
         except ValueError as error:
             raise ValueError(f"{path}, row {number}: {error}") from None
     return runs
+
+
+def _names(headings: list[str]) -> list[str]:
+    return ["_".join(heading.lower().replace("-", " ").split()) for heading in headings]
 
 
 class _Cells(dict[str, str]):
@@ -109,8 +106,8 @@ class _Cells(dict[str, str]):
             if default is None:
                 raise ValueError(f"{name} is empty.")
             return default
-        if not value.is_integer():
-            raise ValueError(f"{name} must be a whole number; got {self[name]}.")
+        if not value.is_integer() or THOUSANDS.fullmatch(self[name]):
+            raise ValueError(f"{name} must be a whole number, in digits alone; got {self[name]}.")
         return int(value)
 
     def count(self, name: str, default: int | None = None) -> int:
@@ -151,41 +148,36 @@ def _run(cells: _Cells, place: str) -> Run:
 
 
 def _model(cells: _Cells) -> Model:
-    width = cells.count("width")
-    heads = cells.count("heads")
-    experts = cells.whole("experts", 0)
-    model = Model(
-        cells.text("model") or "The model",
-        cells.count("layers"),
-        width,
-        heads,
-        cells.count("kv_heads", heads),
-        cells.count("head_size", width // heads),
-        cells.count("hidden", 4 * width),
-        cells.count("vocabulary"),
-        cells.count("sequence"),
-        gated=cells.flag("gated", False),
+    usual = _usual_model(cells.text("model"), cells.count("width"), cells.count("heads"))
+    experts = cells.whole("experts", usual.experts)
+    head_size = cells.count("head_size", usual.head_size)
+    return replace(
+        usual,
+        layers=cells.count("layers"),
+        kv_heads=cells.count("kv_heads", usual.kv_heads),
+        head_size=usual.head_size if usual.kv_latent else head_size,  # latent attention has several
+        mlp=cells.count("hidden", usual.mlp),
+        vocab=cells.count("vocabulary"),
+        sequence=cells.count("sequence"),
+        gated=cells.flag("gated", usual.gated),
         experts=experts,
-        active_experts=cells.whole("experts_active", None if experts else 0),
-        expert_mlp=cells.whole("expert_hidden", None if experts else 0),
-        shared_experts=cells.whole("shared_experts", 0),
-        dense_layers=cells.whole("dense_layers", 0),
+        active_experts=cells.whole("experts_active", (usual.active_experts or None) if experts else 0),
+        expert_mlp=cells.whole("expert_hidden", (usual.expert_mlp or None) if experts else 0),
+        shared_experts=cells.whole("shared_experts", usual.shared_experts),
+        dense_layers=cells.whole("dense_layers", usual.dense_layers),
     )
-    # No column describes latent attention, for one, but a preset's name does.
-    preset = PRESETS.get(model.name.lower())
-    if preset and (preset.hidden, preset.heads) == (width, heads):
-        unlisted = (
-            "head_size",
-            "value_size",
-            "kv_latent",
-            "query_latent",
-            "rotary_size",
-            "qk_norm_weights",
-            "expert_groups",
-            "active_groups",
-        )
-        return replace(model, **{name: getattr(preset, name) for name in unlisted})
-    return model
+
+
+def _usual_model(name: str, width: int, heads: int) -> Model:
+    """What stands in for empty cells: the preset of that name and shape, or else a plain decoder."""
+    for key, preset in PRESETS.items():
+        if _letters(key) in _letters(name) and (preset.hidden, preset.heads) == (width, heads):
+            return replace(preset, name=name)
+    return Model(name or "The model", 1, width, heads, heads, width // heads, 4 * width, 1, 1, gated=False)
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 def _options(cells: _Cells, job: Job) -> tuple[Parallelism, ...]:

@@ -1,17 +1,16 @@
 """A trace as a CSV table with the columns rank, action, start and end."""
 
-import csv
 import re
 from collections.abc import Iterator
 
 from ...schedules.csv_format import parse_action
 from ...schedules.limits import require_size
+from ...spreadsheets import Sheet, read_sheet
 from ..events import Event
 from ..trace_data import TraceData
 from .checks import Entry
 
 COLUMNS = ("rank", "action", "start", "end")
-HEADER_WITHIN = 50  # lines; a title or notes may stand above it
 PER_SECOND = {"": 1, "s": 1, "sec": 1, "seconds": 1, "ms": 1e3, "us": 1e6, "μs": 1e6, "ns": 1e9}
 PER_SECOND |= {"msec": 1e3, "milliseconds": 1e3, "usec": 1e6, "microseconds": 1e6, "nanoseconds": 1e9}
 HEADING = re.compile(rf"(?:time[\s_]*)?({'|'.join(COLUMNS)}|unit)[\s_(\[]*({'|'.join(PER_SECOND)})[)\]]?")
@@ -36,18 +35,24 @@ def format_table(trace: TraceData) -> str:
 
 
 def parse_table(text: str, file: str) -> list[Entry]:
-    lines = text.split("\n")
-    header, delimiter, headings = _find_header(lines, file)
-    columns = [heading[1] if heading else "" for heading in headings]
-    units = {heading[1]: heading[2] for heading in headings if heading}
+    sheet = read_sheet(text, file, lambda cells: len(_units(cells).keys() & COLUMNS))
+    header, units = sheet.line, _units(sheet.headings)
+    if not units.keys() >= set(COLUMNS):
+        raise ValueError(
+            f"{file}, line {header}: a trace's header has the columns {','.join(COLUMNS)}; got "
+            f"{sheet.delimiter.join(sheet.headings)[:60]!r}. A time's heading may end in s, ms, us or ns."
+        )
+    columns = [next(iter(_units([heading])), "") for heading in sheet.headings]
+    if len(units) < sum(map(bool, columns)):
+        raise ValueError(f"{file}, line {header}: a column is there twice; keep one of each.")
     start, end = units["start"], units["end"]
     if "unit" not in columns and not (start and end) and PER_SECOND[start] != PER_SECOND[end]:
         raise ValueError(f"{file}, line {header}: only one of start and end has a unit; give it in both.")
-    rows = dict(_rows(lines, header, delimiter, columns, file))
+    rows = dict(_rows(sheet, columns, file))
     if not rows:
         raise ValueError(f"{file}, line {header}: there are no actions below the header.")
     require_size(len(rows))
-    mark = _decimal_mark(rows, delimiter)
+    mark = _decimal_mark(rows, sheet.delimiter)
     entries = []
     for place, row in rows.items():
         try:
@@ -57,48 +62,29 @@ def parse_table(text: str, file: str) -> list[Entry]:
     return entries
 
 
-def _find_header(lines: list[str], file: str) -> tuple[int, str, list[re.Match[str] | None]]:
-    """The number of the first line that names all four columns, its delimiter, and its headings."""
-    for number, line in enumerate(lines[:HEADER_WITHIN], start=1):
-        for delimiter in ",;\t|":
-            cells = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
-            headings = [HEADING.fullmatch(cell.strip().casefold()) for cell in next(cells)]
-            names = [heading[1] for heading in headings if heading]
-            if set(names) >= set(COLUMNS):
-                if len(set(names)) < len(names):
-                    raise ValueError(f"{file}, line {number}: a column is there twice; keep one of each.")
-                return number, delimiter, headings
-    raise ValueError(
-        f"{file}, line 1: a trace's header has the columns {','.join(COLUMNS)}; got {lines[0][:60]!r}. "
-        "A time's heading may end in s, ms, us or ns."
-    )
+def _units(headings: list[str]) -> dict[str, str]:
+    """For each column that these name, the unit in its heading."""
+    matches = (HEADING.fullmatch(heading.casefold()) for heading in headings)
+    return {match[1]: match[2] for match in matches if match}
 
 
-def _rows(
-    lines: list[str], header: int, delimiter: str, columns: list[str], file: str
-) -> Iterator[tuple[str, Row]]:
-    reader = csv.reader(lines[header:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for raw in reader:
-            place = f"{file}, line {header + reader.line_num}"
-            cells = [cell.strip() for cell in raw]
-            if not any(cells) or COMMENT.match(cells[0]):
-                continue
-            if any(cells[len(columns) :]):
-                raise ValueError(
-                    f"{place}: there are {len(cells)} cells under {len(columns)} headings. "
-                    "With decimal commas, separate the cells by semicolons."
-                )
-            row = dict(zip(columns, cells))
-            if missing := [column for column in columns if column and not row.get(column)]:
-                raise ValueError(
-                    f"{place}: there is no {missing[0]}. Each row is one whole action, "
-                    "and a unit goes in the headings, as in start (ms)."
-                )
-            yield place, row
-    except csv.Error as error:
-        line = header + reader.line_num
-        raise ValueError(f"{file}, line {line}: the row is cut off or badly quoted ({error}).") from None
+def _rows(sheet: Sheet, columns: list[str], file: str) -> Iterator[tuple[str, Row]]:
+    for line, cells in sheet.rows:
+        place = f"{file}, line {line}"
+        if COMMENT.match(cells[0]):
+            continue
+        if any(cells[len(columns) :]):
+            raise ValueError(
+                f"{place}: there are {len(cells)} cells under {len(columns)} headings. "
+                "With decimal commas, separate the cells by semicolons."
+            )
+        row = dict(zip(columns, cells))
+        if missing := [column for column in columns if column and not row.get(column)]:
+            raise ValueError(
+                f"{place}: there is no {missing[0]}. Each row is one whole action, "
+                "and a unit goes in the headings, as in start (ms)."
+            )
+        yield place, row
 
 
 def _decimal_mark(rows: dict[str, Row], delimiter: str) -> str:

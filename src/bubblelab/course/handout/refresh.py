@@ -8,6 +8,7 @@ from ...files import replacing
 from ...locations import MATERIALS
 from ..digests import digest
 from . import materials
+from .links import unlinked
 from .origins import RECORD, RELEASED, Origins, fingerprint, read_origins, write_origins
 
 REPLACED = ".replaced"  # the folder in which a refreshed notebook's old file is kept, with its outputs
@@ -68,13 +69,19 @@ def _refresh_manual(folder: Path, origins: Origins) -> None:
     for page in materials.manual_pages():
         name = page.relative_to(MATERIALS).as_posix()
         target = folder / name
-        content = page.read_bytes()
+        content = _with_live_links(page).encode()
         newest = hashlib.sha256(content).hexdigest()
         theirs = hashlib.sha256(target.read_bytes()).hexdigest() if target.is_file() else None
         is_outdated = theirs is not None and theirs == origins.get(name) and theirs != newest
         if is_outdated or not _is_taken(target):
             _write(target, content)
             origins[name] = newest
+
+
+def _with_live_links(page: Path) -> str:
+    copied = {each.resolve() for each in [*materials.manual_pages(), *materials.all_notebooks()]}
+    text = page.read_text(encoding="utf-8")
+    return unlinked(text, lambda file: (page.parent / file).resolve() not in copied)
 
 
 def _is_taken(path: Path) -> bool:

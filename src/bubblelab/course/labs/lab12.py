@@ -176,7 +176,7 @@ def check_window(attempt: Attempt, chunks: list[int], window: int, seed: int) ->
             oldest = max(0, token - window + 1)
             expected = _attend(q[:, token], k[:, oldest : token + 1], v[:, oldest : token + 1])
             mistakes = _window_mistakes(q, k, v, token, range(start, end), window)
-            advice = f"It must see tokens {oldest} to {token}. Where do the queries stand among the keys?"
+            advice = f"It must see tokens {oldest} to {token}. Check the mask, and the scale of the scores."
             expect.same(outputs[:, token], expected, f"Token {token}'s output", mistakes, advice)
     if not attempt.for_show and not expect.close(attempt.run(partial(script, among_others=True)), outputs):
         raise Wrong(

@@ -3,10 +3,10 @@
 import ast
 import re
 
+from ...course.handout.links import wordings
 from ...course.notebook import Notebook, NotebookCell
 from ...course.running.released import released_openings
 from ...course.statements import statements_of
-from ..links import wordings
 
 QUESTION = re.compile(r"#+ Written question")
 SENTENCE = re.compile(r"(?:\w+\W+){4}\w")

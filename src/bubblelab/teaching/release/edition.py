@@ -10,10 +10,10 @@ import nbformat
 
 from ...course.handout import install, materials
 from ...course.handout.course_map import title
+from ...course.handout.links import without_dead_links
 from ...course.handout.start_page import write_start_page
 from ...course.labs import LabId
 from ...locations import MATERIALS, PACKAGE
-from ..links import without_dead_links
 from . import manual, pins
 from .project import TEMPLATES, write_project
 
@@ -25,7 +25,9 @@ from it, and you are graded on them, so do not change it afterwards.
 
 def require_room(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ValueError(f"{folder} is not empty; give a new folder, so that nothing is overwritten.")
+        raise ValueError(
+            f"{folder} is not an empty folder; give a new one, so that nothing is overwritten."
+        )
     for copied in (PACKAGE, MATERIALS / "notebooks"):
         if folder.resolve().is_relative_to(copied.resolve()):
             raise ValueError(f"{folder} is inside {copied}, which the edition copies; give another folder.")

@@ -3,9 +3,9 @@
 import shutil
 from pathlib import Path
 
+from ...course.handout.links import without_dead_links
 from ...course.handout.materials import manual_pages
 from ...locations import MATERIALS
-from ..links import without_dead_links
 
 
 def _pages() -> list[Path]:

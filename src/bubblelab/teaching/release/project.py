@@ -68,7 +68,11 @@ def _as_set(source: Path, seed: int, per_student: bool) -> nbformat.NotebookNode
     notebook = nbformat.read(source, as_version=4)
     notebook.metadata.bubblelab.seed = seed
     notebook.metadata.bubblelab.edition = True  # so that it offers no solutions, wherever it is run
-    student = ', student=""' if per_student else ""
     for cell in notebook.cells:
-        cell.source = LAB_CALL.sub(rf"\g<1>{seed}{student}", cell.source)
+        cell.source = with_seed(cell.source, seed, per_student)
     return notebook
+
+
+def with_seed(code: str, seed: int, per_student: bool = False) -> str:
+    student = ', student=""' if per_student else ""
+    return LAB_CALL.sub(rf"\g<1>{seed}{student}", code)

@@ -10,6 +10,7 @@ from ...locations import MATERIALS, PACKAGE
 from ..exercises.exercise_file import ExerciseFile
 from ..marking.grade import ExerciseMark, Rules, grade
 from ..marking.isolation import Isolation
+from .project import with_seed
 
 
 def prove(files: Sequence[ExerciseFile], labs: Sequence[LabId], rules: Rules) -> None:
@@ -41,7 +42,10 @@ def _prove(file: ExerciseFile, rules: Rules) -> None:
 
 def _graded(file: ExerciseFile, answer: str, rules: Rules) -> tuple[ExerciseMark, tuple[str, ...]]:
     blank = original(file.lab)
-    cells = tuple(replace(cell, text=answer) if cell.text == file.stub else cell for cell in blank.cells)
+    cells = tuple(
+        replace(cell, text=answer if cell.text == file.stub else with_seed(cell.text, rules.seed))
+        for cell in blank.cells
+    )
     result = grade(replace(blank, cells=cells, seed=rules.seed), file.lab, rules, Isolation())
     if result.fault:
         raise RuntimeError(f"{file.path} could not be tried: {result.fault}")

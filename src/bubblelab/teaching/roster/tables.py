@@ -1,4 +1,4 @@
-"""Read CSV as spreadsheets save it, and write CSV in which text stays text."""
+"""Read CSV as records, and write CSV in which text stays text."""
 
 import csv
 import io
@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from ...files import read_text
+from ...spreadsheets import read_sheet
 from .students import squeezed
 
 MAX_TABLE_BYTES = 16 * 2**20
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 Record = dict[str, str]
-Lines = dict[int, list[str]]
 
 
 def read_records(path: Path, known: Collection[str], remedy: str) -> dict[int, Record]:
@@ -22,16 +22,12 @@ def read_records(path: Path, known: Collection[str], remedy: str) -> dict[int, R
         found = sum(squeezed(value) in known for value in values)
         return found if found > 1 or len(values) == 1 else 0  # one is enough for a list of one column
 
-    text = read_text(path, MAX_TABLE_BYTES)
-    readings = [_lines(text, delimiter, path) for delimiter in ",;\t"]
-    lines = max(readings, key=lambda lines: max(map(count, lines.values())))
-    start = max(lines, key=lambda number: count(lines[number]))
-    headings = lines[start]
+    _, headings, _, rows = read_sheet(read_text(path, MAX_TABLE_BYTES), str(path), count, strict=False)
     if not count(headings):
         raise ValueError(f"{path} has no line of headings. {remedy}")
     records = {}
-    for number, values in lines.items():
-        if number <= start or not any(map(squeezed, values)) or values == headings:
+    for number, values in rows:
+        if not any(map(squeezed, values)) or values == headings:
             continue
         if any(values[len(headings) :]):
             raise ValueError(
@@ -54,17 +50,6 @@ def csv_text(columns: list[str], lines: Iterable[Mapping[str, object]]) -> str:
     table.writeheader()
     table.writerows({column: _as_text(value) for column, value in line.items()} for line in lines)
     return text.getvalue()
-
-
-def _lines(text: str, delimiter: str, path: Path) -> Lines:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    lines = {}
-    try:
-        for values in reader:
-            lines[reader.line_num] = [value.strip() for value in values]
-    except csv.Error as error:
-        raise ValueError(f"Line {reader.line_num} of {path} is not CSV: {error}.") from None
-    return lines
 
 
 def _as_text(value: object) -> object:

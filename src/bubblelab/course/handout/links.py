@@ -1,4 +1,4 @@
-"""Markdown links in an edition, which holds only some of the course's labs and pages."""
+"""Markdown links in a copy of the course that holds only some of its labs and pages."""
 
 import itertools
 import re
@@ -15,7 +15,7 @@ CODE_OR_LINK = re.compile(
 
 def without_dead_links(text: str, folder: Path) -> str:
     """`text` belongs to a file in `folder`. A link to a file that is not there becomes words that say so."""
-    return _unlinked(text, lambda file: not (folder / unquote(file)).exists())
+    return unlinked(text, lambda file: not (folder / unquote(file)).exists())
 
 
 def wordings(text: str) -> set[str]:
@@ -23,10 +23,10 @@ def wordings(text: str) -> set[str]:
     files = {match["file"] for match in CODE_OR_LINK.finditer(text) if match["file"]}
     optional = [file for file in files if not file.startswith("../notebooks/")]
     choices = (each for size in range(len(optional) + 1) for each in itertools.combinations(optional, size))
-    return {_unlinked(text, absent.__contains__) for absent in choices}
+    return {unlinked(text, absent.__contains__) for absent in choices}
 
 
-def _unlinked(text: str, is_absent: Callable[[str], bool]) -> str:
+def unlinked(text: str, is_absent: Callable[[str], bool]) -> str:
     """Students' notebooks keep these words, and the grader must know them from their own: change none."""
 
     def replace(match: re.Match[str]) -> str:
