@@ -4,6 +4,7 @@ import copy
 import math
 import random
 import threading
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -127,6 +128,81 @@ def accumulated(layers, x, y, loss_fn):
 def test_state_that_two_ranks_would_each_have_a_copy_of_stops(name, options):
     layers, loss_fn = SHARING[name]()
     stops("a copy of its own", layers, *torch.randn(2, 16, 5), loss_fn, **options)
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "a closure" else pytest.param(name, marks=pytest.mark.slow) for name in SHARING]
+)
+def test_state_that_two_chunks_of_one_rank_share_stops(name):
+    (first, last), loss_fn = SHARING[name]()
+    layers = [first, nn.Linear(5, 5), nn.Linear(5, 5), last]
+    stops("two chunks", layers, *torch.randn(2, 16, 5), loss_fn, sized("zb_v"), per_microbatch=True)
+
+
+def test_a_stack_that_each_ranks_chunks_fill_and_empty_stops():
+    skips = []
+    down = [Layer(lambda f, x: skips.append(x.detach()) or f(x)) for _ in range(2)]
+    up = [Layer(lambda f, x: f(x) + skips.pop()) for _ in range(2)]
+    stops("two chunks", down + up, *torch.randn(2, 16, 5), F.mse_loss, sized("zb_v"), per_microbatch=True)
+
+
+def test_a_counter_that_all_chunks_raise_is_no_fault():
+    calls, x = Counter(), torch.randn(16, 5)
+    layers = [Layer(lambda f, x: calls.update("F") or f(x)) for _ in range(4)]
+    assert_same(layers, x, x, F.mse_loss, sized("interleaved"))
+
+
+def test_a_cache_that_two_chunks_of_one_rank_fill_is_no_fault():
+    cache, x = {}, torch.randn(16, 5)
+    scaled = Layer(lambda f, x: f(x) * cache.setdefault(x.shape[1], torch.arange(5.0)))
+    layers = [scaled, *mlp(2), copy.deepcopy(scaled)]
+    result = bl.run_step(layers, x, x, F.mse_loss, sized("zb_v"))
+    assert_close(result.grads, one_process(layers, x, x, F.mse_loss)[1])
+
+
+def test_a_derivative_stops_across_a_cut_and_is_exact_within_a_stage():
+    def eikonal(out, y):
+        (slope,) = torch.autograd.grad(out[0].sum(), out[1], create_graph=True)
+        return F.mse_loss(out[0], y) + slope.square().mean()
+
+    first = Layer(lambda f, x: (f(x).tanh(), x))
+    skip = Layer(lambda f, pair: (f(pair[0] + pair[1]).tanh(), pair[1]))
+    layers, x = [nn.Linear(5, 5), first, skip], torch.randn(16, 5)
+    stops("autograd.grad", layers, x, x, eikonal, cuts=[0, 2, 3])
+    assert_same(layers, x, x, eikonal, SCHEDULE, cuts=[0, 1, 3])
+
+
+def assert_each_the_same(layers, loss_fn, all_targets, **options):
+    """One pipeline takes these targets in turn."""
+    x = torch.randn(16, 5)
+    with bl.Pipeline(layers, loss_fn, SCHEDULE, **options) as pipeline:
+        model = nn.Sequential(*(each if isinstance(each, nn.Module) else each() for each in layers))
+        model.load_state_dict(pipeline.state_dict())
+        for targets in all_targets:
+            expected = loss_fn(model(x), targets).item()
+            assert pipeline.backward(x, targets).loss == pytest.approx(expected, abs=1e-10)
+
+
+@pytest.mark.parametrize("tasks", ["abab", torch.tensor([0, 1, 0]), torch.tensor([[2], [3], [2]])], ids=str)
+def test_each_task_of_one_loss_has_a_divisor_of_its_own(tasks):
+    def by_task(out, targets):
+        task = targets["task"]
+        is_first = (task.tolist() if torch.is_tensor(task) else task) in ("a", 0, [2])
+        return F.mse_loss(out, targets["y"], reduction="mean" if is_first else "sum")
+
+    assert_each_the_same(mlp(2), by_task, [{"y": torch.randn(16, 5), "task": task} for task in tasks])
+
+
+@pytest.mark.parametrize("how", ["found", "stated", "over budget"])
+@pytest.mark.parametrize("order", [1, pytest.param(-1, marks=pytest.mark.slow)])
+def test_a_sum_over_at_least_one_positive_is_exact_however_few_there_are(how, order):
+    counts = [[0, 0, 0, 0], [1, 1, 1, 1], [0, 1, 0, 0], [0, 1, 1, 1], [0, 3, 2, 0], [1, 2, 3, 4]][::order]
+    all_targets = [(torch.arange(4) < torch.tensor(each)[:, None]).view(16, 1).double() for each in counts]
+    layers = [over_budget(partial(nn.Linear, 5, 5))] * 2 if how == "over budget" else mlp(2)
+    options = {"loss_weight": torch.sum} if how == "stated" else {}
+    assert_each_the_same(
+        layers, lambda out, y: (out - y).square().sum() / y.sum().clamp(min=1), all_targets, **options
+    )
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ WHOLE_ONLY = ("CheckpointFunctionBackward", "CompiledFunctionBackward")  # these
 def input_half(outputs: list[Tensor], grads: list[Tensor], anchor: Tensor) -> Callable[[], None]:
     """Run I, for inputs that are `anchor` or descend from it, and return a function that runs W."""
     roots = [get_gradient_edge(output).node for output in outputs]
-    children = _children_first(roots)
+    children = children_first(roots)
     path = {get_gradient_edge(anchor).node} & set(children)
     if not path:  # the first stage has no input gradient, so all of its backward is W
         return partial(_whole_backward, outputs, grads)
@@ -57,7 +57,7 @@ def _whole_backward(outputs: list[Tensor], grads: list[Tensor]) -> None:
         torch.autograd.backward(outputs, grads)
 
 
-def _children_first(roots: list[Node]) -> dict[Node, list[Node]]:
+def children_first(roots: list[Node]) -> dict[Node, list[Node]]:
     """Each node of the graph with its children, every node after all of its children."""
     done: dict[Node, list[Node]] = {}
     stack: list[tuple[Node, list[Node] | None]] = [(root, None) for root in roots]

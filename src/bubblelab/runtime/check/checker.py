@@ -96,7 +96,9 @@ class Checker:
         self.last = None
         if self.compares:
             pattern = self._pattern(batches)
-            rules = [self.stated] if self.stated else divisor.likely_rules(self.table)
+            rules = divisor.likely_rules(self.table)
+            if self.stated:
+                rules = [self.stated, *(rule for rule in rules if rule == Rule(STATED, at_least_one=True))]
             known = next((rule for covered, rule in self.verified if pattern <= covered), None)
             found = known or self._find_rule(microbatches, rules)
             self.rule = found or rules[0]

@@ -25,6 +25,8 @@ SELECTIONS = {"__getitem__": 1, "masked_select": 1, "index_select": 1, "nonzero"
 CHOICES = ("__getitem__", "__eq__", "eq")  # a whole number given to these picks a column, a class or a task
 MEAN_CROSS_ENTROPY = "mean cross-entropy"
 TOTAL = "total of"
+BRANCH = "branch"
+READS = ("item", "tolist", "numpy", "__bool__", "__int__", "__index__", "__float__")  # of values, by Python
 
 
 class Name(NamedTuple):
@@ -59,14 +61,23 @@ class CountingMode(TorchFunctionMode):
         self.targets = targets
         self.padding: int | None = None  # what a cross-entropy of the very targets ignores
         self.sizes: Counts = {}  # what its plain means divide by
+        self.calls: set[str] = set()  # the functions that it uses, each with its reduction
+        self.reads_targets = False  # in Python, so it may take another branch for other values
         self.origins: dict[int, Origin] = {}
         for is_output, value in ((True, output), (False, targets)):
             for number, tensor in enumerate(flatten(value)[1]):
                 self.origins[id(tensor)] = Origin(tensor, 2 * number + is_output + 1, is_output)
 
+    @property
+    def branch(self) -> Counts:
+        """A count of 1, whose name tells this way through the loss from another task's."""
+        return {Name(BRANCH, zlib.crc32(str(sorted(self.calls)).encode())): 1}
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
+        self.calls.add(f"{name} {kwargs.get('reduction')}")
+        self.reads_targets |= name in READS and id(args[0]) in self.origins and not self._from_output(args)
         if is_cross_entropy(func, args):
             weights = token_weights(args, kwargs)
             name = MEAN_CROSS_ENTROPY if kwargs["reduction"] == "mean" else name

@@ -22,7 +22,7 @@ from ..batches.microbatches import Microbatch
 from ..options import Options
 from ..shipping.containers import flatten
 from ..step.loss import LossFn, Term
-from .counts import MEAN_CROSS_ENTROPY, TOTAL, Counts, Name, is_cross_entropy
+from .counts import BRANCH, MEAN_CROSS_ENTROPY, TOTAL, Counts, Name, is_cross_entropy
 
 Table = Sequence[Counts]
 Pair = tuple[Name, Name]
@@ -50,10 +50,14 @@ class Rule(NamedTuple):
     # several terms. With this, each is given the whole batch's divisor.
     by_term: bool = False
     alone: bool = False  # each micro-batch has a loss of its own, as with `per_microbatch`
+    at_least_one: bool = False  # the loss divides by max(1, count), so one that counts nothing has a part too
 
     def shares(self, table: Table) -> list[Share]:
         weights = [1.0] * len(table)
-        if self.divisor:
+        if self.divisor and self.at_least_one:
+            values = column(table, self.divisor)
+            weights = [max(1, each) / max(1, sum(values)) for each in values]
+        elif self.divisor:
             weights = fractions(table, self.divisor) or fractions(table, SAMPLES)
         if not self.by_term:
             return [Share(weight, alone=self.alone) for weight in weights]
@@ -68,7 +72,7 @@ class Rule(NamedTuple):
 
 def likely_rules(table: Table) -> list[Rule]:
     """The likeliest first."""
-    names = [name for name in names_in(table) if name not in (ONE, SAMPLES)]
+    names = [name for name in names_in(table) if name not in (ONE, SAMPLES) and name.function != BRANCH]
     uneven = [name for name in names if not in_step(table, name, SAMPLES) and not in_step(table, name, ONE)]
     counts = [
         name for name in uneven if name.function != MEAN_CROSS_ENTROPY and min(column(table, name)) >= 0
@@ -77,6 +81,8 @@ def likely_rules(table: Table) -> list[Rule]:
     rules = [
         Rule(each) for each in [*(name for name in counts if name not in totals), SAMPLES, None, *totals]
     ]
+    small = [name for name in names if 0 <= min(column(table, name)) < 1]
+    rules += [Rule(name, at_least_one=True) for name in small if name.function != MEAN_CROSS_ENTROPY]
     if any(name.function == MEAN_CROSS_ENTROPY for name in names):
         return [rule._replace(by_term=True) for rule in rules] + rules
     return rules
@@ -109,7 +115,7 @@ def own_counts(options: Options, microbatch: Microbatch) -> Counts:
 
 
 def pattern_of(table: Table) -> set[tuple]:
-    """Which counts there are, which are ever 0, and which would give different weights.
+    """Which counts there are, which are ever 0 or add up to over 1, and which would give different weights.
 
     A rule that is right for one table is right for any whose pattern is a subset of that one's.
     """
@@ -120,6 +126,7 @@ def pattern_of(table: Table) -> set[tuple]:
     return {
         *present,
         *zero,
+        *((name, 1) for name in names if sum(column(table, name)) > 1),
         *(pair for pair in combinations(names, 2) if weights[pair[0]] != weights[pair[1]]),
     }
 
@@ -138,6 +145,8 @@ def extremes(table: Table, among: Sequence[int], pairs: Iterable[Pair]) -> list[
         ratios = sorted((table[m].get(one, 0) / (table[m].get(other) or 1), m) for m in among)
         if ratios[0][0] != ratios[-1][0]:
             chosen |= {ratios[0][1], ratios[-1][1]}
+        if (ratios[0][0], ratios[-1][0]) == (0, 1):  # dividing by a total of 1 would not show
+            chosen.add(ratios[-2][1])
     return sorted(chosen or {among[0], among[-1]})
 
 

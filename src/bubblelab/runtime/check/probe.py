@@ -1,33 +1,25 @@
 """One micro-batch, run on copies and watched. It finds what is wrong however the batch is cut."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..batches.microbatches import Microbatch
 from ..host.random_state import RandomState
-from ..processes.failures import Failed, Failure, failure_of, first_of
+from ..processes.failures import Failed, failure_of, first_of
 from ..recording.recorder import StepRecorder
-from ..shipping.containers import checksum, flatten
+from ..shipping.containers import flatten
 from ..shipping.parcels import checksum_of_copy
-from ..shipping.places import CODE, Contents, Place, TensorPlace
+from ..shipping.places import Place, TensorPlace
+from .crossings import PASS_IT_ON, ChunkWrites, Held, WholeDerivatives, checksums, name_of, require_alike
 from .divisor import Share
 from .mismatch import MismatchError
 from .noiseless import Noiseless
 from .runs import AS_GIVEN, Runner, isolated, saved_buffers
-
-
-class Held(NamedTuple):
-    """One rank's copy of a shared place, after the forward."""
-
-    name: str
-    checksum: int
-    is_written: bool
-    holders: set[int]
 
 
 class Probe(NamedTuple):
@@ -64,13 +56,15 @@ def _watch(runner: Runner, microbatch: Microbatch, with_loss: bool, noiseless: b
             for name, each in model.layers.named_parameters()
             if (runner.options.replicas > 1 or id(each) in shared) and not nn.parameter.is_lazy(each)
         ]
-        recorder = StepRecorder(memory=True, ignore=scratch.tensors)
+        writes = ChunkWrites(model, runner.part.last_stage)
+        recorder = StepRecorder(memory=True, ignore=scratch.tensors, around_forward=writes.around_forward)
         how = AS_GIVEN._replace(no_grad=not with_loss)
+        step = partial(runner.step, model, [microbatch], [Share(1.0)] if with_loss else [], how)
         random_state = RandomState.capture()
-        before = _checksums(model.shared)
-        with watcher if noiseless or watcher.watched else nullcontext():
-            watched = runner.step(model, [microbatch], [Share(1.0)] if with_loss else [], how, recorder)
-        after = _checksums(model.shared)
+        before = checksums(model.shared)
+        with watcher if noiseless or watcher.watched else nullcontext(), WholeDerivatives():
+            watched = step(recorder)
+        after = checksums(model.shared)
         met_noise = random_state.has_moved()
     runner.moving_buffers = [name for name, buffer, version in buffers if buffer._version != version]
     outputs = list(watched.outputs.values())
@@ -85,16 +79,27 @@ def _watch(runner: Runner, microbatch: Microbatch, with_loss: bool, noiseless: b
     )
     untrained = [list(each.shape) for each in others if id(each) in watcher.used or each.grad is not None]
     held = [
-        Held(_name(place), new, new != old, runner.holders[place.key])
+        Held(name_of(place), new, new != old, runner.holders[place.key])
         for place, old, new in zip(model.shared, before, after)
     ]
+    writes.pass_over(held)
     rewritten = [name for name, each, version in copied if each._version != version and each.requires_grad]
 
-    ranks = runner.part.channel.all_gather((found, untrained, held, rewritten, failure_of(watched.error)))
-    probes, all_untrained, all_held, all_rewritten, failures = zip(*ranks)
+    all_gather = runner.part.channel.all_gather
+    ranks = all_gather((found, untrained, held, rewritten, writes.unlike(), failure_of(watched.error)))
+    probes, all_untrained, all_held, all_rewritten, all_unlike, failures = zip(*ranks)
     failure = first_of(failures)
+    also = f" The forward also failed ({failure.kind}: {failure.message:.200})." if failure else ""
     _require_trained([shape for rank in all_untrained[: runner.part.channel.grid.stages] for shape in rank])
-    _require_alike(all_held[: runner.part.channel.grid.stages], failure)
+    require_alike(all_held[: runner.part.channel.grid.stages], also)
+    if any(all_unlike):  # a cache is filled only the first time
+        with scratch, isolated(), Noiseless(None) if noiseless else nullcontext():
+            step(StepRecorder(around_forward=writes.around_forward))
+        for name in chain(*all_gather(writes.unlike())):
+            raise MismatchError(
+                f"A forward writes to {name}, which two chunks of one rank share, or one shares with the "
+                f"loss. Other micro-batches' forwards would overwrite it before it is read. {PASS_IT_ON}"
+            )
     _require_up_to_date(runner, frozen, watcher.used)
     for name in chain(*all_rewritten):
         raise MismatchError(
@@ -133,41 +138,6 @@ def _require_up_to_date(runner: Runner, frozen: list[Place], used: set[int]) -> 
 
 def _is_frozen(value: object) -> bool:
     return type(value) is nn.Parameter and not value.requires_grad
-
-
-def _require_alike(ranks: Sequence[list[Held]], failure: Failure | None) -> None:
-    """Stop at a shared place that was written, and whose copies then differ. All may fill a cache alike.
-
-    Under torchrun each process has keys of its own, so copies are matched by their names and contents.
-    """
-    contents = [{(each.name, each.checksum) for each in rank} for rank in ranks]
-    for name, after, is_written, holders in chain(*ranks):
-        if is_written and any((name, after) not in contents[rank] for rank in holders):
-            also = f" The forward also failed ({failure.kind}: {failure.message:.200})." if failure else ""
-            raise MismatchError(
-                f"A forward writes to {name}, which layers on different ranks share, or which they share "
-                "with the loss. Each rank has a copy of its own, so none sees what the others write. Remedy: "
-                "pass such a value, an auxiliary loss for one, on with each layer's output. If it is only a "
-                f"log, remove it: it would never reach you.{also}"
-            )
-
-
-def _checksums(places: Sequence[Place]) -> list[int]:
-    """Parameters are left out. So are the containers inside a container, which are places themselves."""
-    containers = {id(place.owner) for place in places if isinstance(place, Contents)}
-    return [_checksum(place.get(), containers if isinstance(place, Contents) else set()) for place in places]
-
-
-def _checksum(value: object, left_out: set[int]) -> int:
-    structure, found = flatten(value, lambda each: id(each) in left_out or isinstance(each, (Tensor, *CODE)))
-    tensors = [each for each in found if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
-    return checksum([structure, *(each for each in tensors if not nn.parameter.is_lazy(each))])
-
-
-def _name(place: Place) -> str:
-    if isinstance(place, Contents):
-        return f"a {type(place.owner).__name__}"
-    return f"`{place.name}`" if place.name else "a tensor"
 
 
 def _mixes_samples(module: nn.Module) -> bool:

@@ -35,7 +35,8 @@ class Counter:
         self.runner = runner
         self.stand_ins: dict[tuple, Any] = {}
         self.fresh: Microbatch | None = None  # whose own output was the last to be taken
-        self.first: CountingMode | None = None  # what the first call of the loss counted
+        self.first: CountingMode | None = None  # what the loss counted in its first call on such targets,
+        self.kind: object = None  # which are alike in all but their tensors' numbers and sizes
         self.is_late = False
         self.late: dict[int, Counts] = defaultdict(dict)  # this process's, in the call under way
 
@@ -108,11 +109,13 @@ class Counter:
     def _counts(self, microbatch: Microbatch, with_sizes: bool) -> Counts:
         targets = map_tensors(_in_float32, microbatch.load_targets())
         shapes = [_shape(microbatch)]
-        if (first := self.first) and not (with_sizes and first.sizes):
+        if (kind := _kind_of_targets(microbatch)) != self.kind:
+            self.kind, self.first = kind, None
+        if (first := self.first) and not (with_sizes and first.sizes) and not first.reads_targets:
             if not first.counts:
-                return totals_in_targets(targets)
+                return first.branch | totals_in_targets(targets)
             if len(first.counts) == 1 and first.padding is not None:  # the usual loss, which needs no call
-                return {name: float((targets != first.padding).sum()) for name in first.counts}
+                return first.branch | {name: float((targets != first.padding).sum()) for name in first.counts}
             if all(name.function == MEAN_CROSS_ENTROPY for name in first.counts):  # any length will do
                 shapes += [shape for shape in self.stand_ins if shape[0] == len(microbatch.samples)]
         stand_in = next(self.stand_ins[shape] for shape in shapes if shape in self.stand_ins)
@@ -125,11 +128,17 @@ class Counter:
         if self.first is None:
             self.first = mode
             return self._counts(microbatch, with_sizes)
-        return mode.counts | (mode.sizes if with_sizes else {}) | totals_in_targets(targets)
+        return mode.branch | mode.counts | (mode.sizes if with_sizes else {}) | totals_in_targets(targets)
 
     @cached_property
     def _loss(self) -> ScratchCopy[LossFn]:
         return Copier(self.runner.model.loss_fn).copy(torch.float32)
+
+
+def _kind_of_targets(microbatch: Microbatch) -> tuple:
+    assert microbatch.targets
+    structure, parts = microbatch.targets
+    return structure, [(getattr(part.value, "dtype", None), getattr(part.value, "ndim", 0)) for part in parts]
 
 
 def _shape(microbatch: Microbatch) -> tuple:

@@ -435,11 +435,9 @@ def _with_recomputation(pace: Costs, virtual_stages: int) -> Costs:
 
 def _how_it_was_cut(microbatch: Microbatch) -> str:
     """For the error of a batch that is cut in a new way, where a wrong guess may be the cause."""
-    inputs = microbatch.inputs
-    if (
-        inputs is None
-        or inputs.structure == JUST_THE_TENSOR
-        or not any(part.guessed for part in inputs.parts)
-    ):
-        return ""
-    return f"\nThe inputs were taken as {inputs}; lists and arrays are not cut. If that is wrong, {CUTS}."
+    sides = {"inputs": microbatch.inputs, "targets": microbatch.targets}
+    return "".join(
+        f"\nThe {name} were taken as {data}; lists and arrays are not cut. If that is wrong, {CUTS}."
+        for name, data in sides.items()
+        if data and data.structure != JUST_THE_TENSOR and any(part.guessed for part in data.parts)
+    )

@@ -25,9 +25,7 @@ from it, and you are graded on them, so do not change it afterwards.
 
 def require_room(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ValueError(
-            f"{folder} is not an empty folder; give a new one, so that nothing is overwritten."
-        )
+        raise ValueError(f"{folder} is not an empty folder; give a new one, so that nothing is overwritten.")
     for copied in (PACKAGE, MATERIALS / "notebooks"):
         if folder.resolve().is_relative_to(copied.resolve()):
             raise ValueError(f"{folder} is inside {copied}, which the edition copies; give another folder.")
