@@ -59,7 +59,7 @@ def test_the_app_opens_from_its_spec_and_notes_bad_input():
 def test_the_timeline_says_what_a_batch_holds_and_why_rank_0_waits():
     whole = block(bl.explore_serving(), "timeline")["panels"][1]
     widest = max(whole["boxes"], key=lambda box: box[3] - box[2])
-    assert "(a decode of D, tokens 1 to 1024 of E's prompt)" in whole["looks"][widest[0]]["says"]
+    assert "(a decode of chat 4, tokens 1 to 1024 of the long prompt)" in whole["looks"][widest[0]]["says"]
     longest = max((gap for gap in whole["gaps"] if gap[0] == 0), key=lambda gap: gap[2] - gap[1])
     assert "needs the token" in longest[3]
 
@@ -68,7 +68,7 @@ def test_the_still_marks_the_arrival_and_tells_prefills_from_decodes():
     timeline = block(bl.explore_serving(stages=3, chats=2), "timeline")
     for panel, ax in zip(timeline["panels"], draw_timelines([timeline]).axes, strict=True):
         assert [line.get_xdata()[0] for line in ax.lines if line.get_gid() == "dashed"] == [8]
-        assert "the long prompt, C, arrives" in ax.get_title()
+        assert "the long prompt arrives" in ax.get_title()
         fills = {("prompt" in look["says"], look["fill"].upper()) for look in panel["looks"]}
         assert fills == {(True, PINK), (False, BLUE)}
 
@@ -77,5 +77,5 @@ def test_the_still_marks_the_arrival_and_tells_prefills_from_decodes():
 def test_a_box_speaks_of_its_batch_and_not_of_activations(show):
     page = show(ServingApp())
     page.locator(".bl-timeline-picture").hover(position={"x": 200, "y": 31})
-    expect(page.locator(".bl-page")).to_contain_text("of E's prompt) through stage 0")
+    expect(page.locator(".bl-page")).to_contain_text("of the long prompt) through stage 0")
     expect(page.locator(".bl-page")).not_to_contain_text("Activations")

@@ -188,7 +188,7 @@ class PlannerApp(App):
         caption = (
             f"Estimated, not measured, for GPUs of {self.plan.cluster.tflops:g} TFLOP/s: "
             f"{batch.sequences:,} sequences of {batch.length:,} tokens a step. "
-            f"Row {self.row} fits as {self.chosen.framework} uses memory."
+            f"Row {self.row}'s memory is that of {self.chosen.framework}."
         )
         rows = {
             str(row): (str(row), [text(layout) for text in COLUMNS.values()])

@@ -29,23 +29,19 @@ def _with_batches(panel: Json, served: Served) -> Json:
         says = f"{look['stage']}F{number} takes batch {number} ({contents}) through stage {look['stage']}"
         boxes.append((len(looks), number, start, end))
         looks.append(look | {"says": says} | (PREFILL if any(map(served.is_prefill, batch)) else {}))
-    letter = _letter(len(served.requests) - 1)
     return panel | {
         "looks": looks,
         "boxes": boxes,
         "held": [[] for _ in panel["held"]],  # with no backward, no activation is kept
         "dashed": served.requests[-1].arrival,
-        "note": f"{panel['note']}; the long prompt, {letter}, arrives at the dashed line",
+        "note": f"{panel['note']}; the long prompt arrives at the dashed line",
     }
 
 
 def _describe(piece: Piece, served: Served) -> str:
-    if served.is_prefill(piece):
-        return (
-            f"tokens {piece.cached + 1} to {piece.cached + piece.size} of {_letter(piece.request)}'s prompt"
-        )
-    return f"a decode of {_letter(piece.request)}"
-
-
-def _letter(request: int) -> str:
-    return chr(ord("A") + request)
+    is_long = piece.request == len(served.requests) - 1
+    chat = f"chat {piece.request + 1}"
+    if not served.is_prefill(piece):
+        return f"a decode of {chat}"
+    prompt = "the long prompt" if is_long else f"{chat}'s prompt"
+    return f"tokens {piece.cached + 1} to {piece.cached + piece.size} of {prompt}"
