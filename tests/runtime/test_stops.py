@@ -172,6 +172,105 @@ def test_a_derivative_stops_across_a_cut_and_is_exact_within_a_stage():
     assert_same(layers, x, x, eikonal, SCHEDULE, cuts=[0, 1, 3])
 
 
+def with_a_memory(f, x):
+    output, f.memory = f(x + getattr(f, "memory", 0)), x.detach()
+    return output
+
+
+def with_a_late_read(f, x):
+    output, f.mask = f(x), x > 0
+    output.register_hook(lambda grad: grad * f.mask)
+    return output
+
+
+def with_its_own_backward(f, x):
+    f(x.detach()).square().sum().backward()
+    return f(x)
+
+
+@pytest.mark.parametrize(
+    ("fn", "options"),
+    [
+        (with_a_memory, {"per_microbatch": True, "recompute": True}),
+        (with_a_memory, {"schedule": sized("gpipe", 2, 1), "recompute": True}),
+        (with_a_late_read, {"per_microbatch": True}),
+        (with_its_own_backward, {"recompute": True}),
+    ],
+)
+def test_a_layer_that_depends_on_the_order_of_actions_stops(fn, options):
+    stops("differs by", [Layer(fn), nn.Linear(5, 5)], *torch.randn(2, 16, 5), F.mse_loss, **options)
+
+
+def test_a_backward_inside_the_loss_reaches_the_earlier_stages():
+    def in_two_parts(out, y):
+        out.square().sum().backward(retain_graph=True)
+        return F.mse_loss(out, y)
+
+    assert_same(mlp(2), *torch.randn(2, 16, 5), in_two_parts, SCHEDULE)
+
+
+class Growing(nn.Linear):
+    length = 0
+
+    def forward(self, x):
+        if x.shape[1] > self.length:
+            self.length = x.shape[1]
+            self.register_buffer("cos", torch.arange(self.length).cos()[:, None], persistent=False)
+        return super().forward(x) * self.cos[: x.shape[1]]
+
+
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+def with_forces(f, x):
+    return torch.func.grad(lambda z: f(z).tanh().sum())(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (lambda: Growing(5, 5), {"recompute": True}),
+        (lambda: Recurrent(5, 5, batch_first=True), {}),
+        (lambda: nn.utils.weight_norm(nn.Linear(5, 5)), {}),
+        (lambda: Layer(with_forces), {}),
+    ],
+    ids=["a growing cache", "a GRU", "weight_norm", "torch.func"],
+)
+def test_a_layer_that_every_chunk_uses_raises_no_false_alarm(make, options):
+    layers = [make()] * 4
+    with bl.Pipeline(layers, F.mse_loss, sized("interleaved"), **options) as pipeline:
+        batches = [torch.randn(8, length, 5) for length in (2, 3)]
+        losses = [pipeline.backward(x, x).loss for x in batches]
+    assert losses == pytest.approx([F.mse_loss(nn.Sequential(*layers)(x), x).item() for x in batches])
+
+
+def test_a_task_that_comes_through_the_layers_stops_where_its_divisor_is_another():
+    def by_task(out, y):
+        return {"a": F.mse_loss, "b": F.l1_loss, "c": nn.L1Loss(reduction="sum")}[out[1]](out[0], y)
+
+    layers, x = [Layer(lambda f, pair: (f(pair[0]), pair[1])) for _ in range(2)], torch.randn(16, 5)
+    with bl.Pipeline(layers, by_task, SCHEDULE) as pipeline:
+        for task in "ab":
+            expected = by_task(nn.Sequential(*layers)((x, task)), x).item()
+            assert pipeline.backward((x, task), x).loss == pytest.approx(expected)
+        with pytest.raises(bl.MismatchError, match="a task"):
+            pipeline.backward((x, "c"), x)
+
+
+def test_a_divisor_that_python_works_out_is_a_count_too():
+    def over_at_least(least, out, mask):
+        return (out * mask).square().sum() / max(least, mask.numpy().sum())
+
+    masks = [torch.ones(16, 1), (torch.arange(16.0) < 7).double()[:, None]]
+    assert_each_the_same(mlp(2), partial(over_at_least, 1), masks)
+    with pytest.raises(bl.MismatchError):
+        masks[1][:] = torch.tensor([1, 1, 1, 1, 1, 0, 0, 0] * 2)[:, None]
+        assert_each_the_same(mlp(2), partial(over_at_least, 2), [masks[0], masks[1].roll(1), masks[1]])
+
+
 def assert_each_the_same(layers, loss_fn, all_targets, **options):
     """One pipeline takes these targets in turn."""
     x = torch.randn(16, 5)

@@ -11,6 +11,7 @@ from functools import partial
 from ..batches.microbatches import Microbatch
 from ..step.loss import Term
 from . import divisor
+from .counts import BRANCH
 from .divisor import ONE, SAMPLES, STATED, Pair, Rule, Share, Table
 from .probe import Probe, probe
 from .runs import Runner
@@ -35,6 +36,7 @@ class Checker:
         self.counter = Counter(runner)
         self.probed: Probe | None = None
         self.has_predicted = False
+        self.in_order = 0  # the most micro-batches that have been held against running them in turn
         self.verified: list[tuple[set, Rule]] = []  # the patterns that trials have covered
         self.reviewed: set[Pair] = set()  # and the late counts
         self.last: tuple[object, list[Share]] | None = None  # most batches are weighed just as the one before
@@ -49,8 +51,13 @@ class Checker:
             self._probe(microbatches)
         is_cut = len(microbatches) > 1
         shares = self._shares(batches, microbatches) if is_cut else [Share(1.0)]
+        only_order_matters = self.options.per_microbatch if is_cut else self.options.recompute
+        if self.options.check and only_order_matters and len(microbatches) > self.in_order:
+            self._try_order(microbatches)
         self.counts_layers = is_cut and self.compares and bool(self.probed and self.probed.has_scalars)
-        self.counts_loss = self.counts_layers or (is_cut and self.counter.is_late)
+        self.counts_loss = self.counts_layers or (
+            is_cut and (self.counter.is_late or self.counter.may_branch_late)
+        )
         if not self.counts_loss:
             return [share.term(self.runner.model.loss_fn) for share in shares]
         self.counter.late.clear()
@@ -72,7 +79,8 @@ class Checker:
             counted = [m for m in family if terms[m].weight]
             while new := divisor.late_pattern([table[m] for m in counted]) - self.reviewed:
                 chosen = self._choose(table, counted, [min(new)])
-                self._try([microbatches[m] for m in chosen], [self.table[m] for m in chosen], [self.rule])
+                is_late = self.counter.is_late or min(new)[0].function == BRANCH
+                self._try(microbatches, self.table, chosen, [self.rule], is_late)
                 self.reviewed |= divisor.late_pattern([table[m] for m in chosen]) | {min(new)}
 
     def probe_layers(self, microbatch: Microbatch) -> None:
@@ -87,6 +95,12 @@ class Checker:
         self.probed, outputs = probe(self.runner, fullest, with_loss=True)
         if outputs and self.compares:
             self.counter.take(fullest, outputs[0])
+
+    def _try_order(self, microbatches: Batch) -> None:
+        numbers = list(range(len(microbatches)))
+        table, rule = (self.table, self.rule) if len(numbers) > 1 else ([{}], Rule(None))
+        if self._try(microbatches, table, self._choose(table, numbers, []), [rule]):
+            self.in_order = len(numbers)
 
     def _shares(self, batches: Sequence[Batch], microbatches: Batch) -> list[Share]:
         self.table = self.counter.table(microbatches, self.compares, len(_families(microbatches)) > 1)
@@ -129,19 +143,23 @@ class Checker:
         family = max(families, key=lambda each: len(divisor.pattern_of([self.table[m] for m in each])))
         if len(family) > 1:
             chosen = self._choose(self.table, family, [(name, ONE) for name in divisor.names_in(self.table)])
-            return self._try([microbatches[m] for m in chosen], [self.table[m] for m in chosen], rules)
+            return self._try(microbatches, self.table, chosen, rules, self.counter.is_late)
         only = microbatches[family[0]]  # no two can be joined, so one is cut again
         halves = only.halves() if len(only.samples) > 1 else [only, only]
-        return self._try(halves, self.counter.table(halves, calls_loss=True, with_sizes=True), rules)
+        table = self.counter.table(halves, calls_loss=True, with_sizes=True)
+        return self._try(halves, table, [0, 1], rules, self.counter.is_late)
 
     def _choose(self, table: Table, among: list[int], pairs: list[Pair]) -> list[int]:
         assert self.probed
         all_fit = len(among) * self.probed.activation_bytes <= TRIAL_BYTES
         return among if all_fit else divisor.extremes(table, among, pairs)
 
-    def _try(self, microbatches: Batch, table: Table, rules: list[Rule]) -> Rule | None:
+    def _try(
+        self, microbatches: Batch, table: Table, chosen: list[int], rules: list[Rule], is_late: bool = False
+    ) -> Rule | None:
         assert self.probed
-        return Trial(self.runner, self.probed, microbatches, table, rules, self.counter.is_late).right_rule()
+        tried, rows = [microbatches[m] for m in chosen], [table[m] for m in chosen]
+        return Trial(self.runner, self.probed, tried, rows, rules, is_late).right_rule()
 
 
 def _families(microbatches: Batch) -> list[list[int]]:

@@ -10,6 +10,7 @@
 import math
 import zlib
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from ..shipping.containers import flatten, is_array
 # Functions whose result's size is a count, each with the place of the argument that decides it.
 SELECTIONS = {"__getitem__": 1, "masked_select": 1, "index_select": 1, "nonzero": 0, "unique": 0}
 CHOICES = ("__getitem__", "__eq__", "eq")  # a whole number given to these picks a column, a class or a task
+DIVISIONS = ("div", "div_", "__truediv__", "__itruediv__")
 MEAN_CROSS_ENTROPY = "mean cross-entropy"
 TOTAL = "total of"
 BRANCH = "branch"
@@ -50,7 +52,7 @@ class Origin(NamedTuple):
 class CountingMode(TorchFunctionMode):
     """Inside it, each single number that torch computes without a gradient is noted.
 
-    So are the size of each selection, and what each cross-entropy divides by.
+    So are the size of each selection, the sum of what Python reads, and what each cross-entropy divides by.
     """
 
     def __init__(self, output: Any = None, targets: Any = None, skips_cross_entropy: bool = False) -> None:
@@ -62,7 +64,6 @@ class CountingMode(TorchFunctionMode):
         self.padding: int | None = None  # what a cross-entropy of the very targets ignores
         self.sizes: Counts = {}  # what its plain means divide by
         self.calls: set[str] = set()  # the functions that it uses, each with its reduction
-        self.reads_targets = False  # in Python, so it may take another branch for other values
         self.origins: dict[int, Origin] = {}
         for is_output, value in ((True, output), (False, targets)):
             for number, tensor in enumerate(flatten(value)[1]):
@@ -77,7 +78,8 @@ class CountingMode(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         self.calls.add(f"{name} {kwargs.get('reduction')}")
-        self.reads_targets |= name in READS and id(args[0]) in self.origins and not self._from_output(args)
+        if name in READS and not (args[0].requires_grad or args[0].is_complex()):
+            self._note(name, args, float(args[0].sum()), inputs=args)
         if is_cross_entropy(func, args):
             weights = token_weights(args, kwargs)
             name = MEAN_CROSS_ENTROPY if kwargs["reduction"] == "mean" else name
@@ -96,6 +98,8 @@ class CountingMode(TorchFunctionMode):
                 self._note(name, args, result.numel(), inputs=chooser)
             elif result.dim() == 0 and (size := _divided_by(name, args, kwargs)):
                 self.sizes[Name(name, self._recipe(name, args), len(self.sizes))] = size
+                if name in DIVISIONS and any(each.function in READS for each in self.counts):
+                    self._note(name, args, size, inputs=())  # Python may have worked it out from those
         for tensor in _tensors_in(made) if self.origins else ():
             self.origins[id(tensor)] = Origin(tensor, self._recipe(name, args), self._from_output(args))
         return result
@@ -166,8 +170,7 @@ def _is_whole_numbers(value: object) -> bool:
 def _divided_by(function: str, args: tuple, kwargs: Mapping[str, Any]) -> float | None:
     if function == "mean" or kwargs.get("reduction") == "mean":
         return args[0].numel()
-    is_division = function in ("div", "div_", "__truediv__", "__itruediv__")
-    return args[1] if is_division and isinstance(args[1], int | float) else None
+    return float(args[1]) if function in DIVISIONS and isinstance(args[1], Real) else None
 
 
 def _items_in(value: Any) -> list[Any]:

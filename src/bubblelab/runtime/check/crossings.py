@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import chain
 from logging import Logger
 from typing import Any, NamedTuple
+from weakref import ReferenceType
 
 import torch
 from torch import Tensor, nn
@@ -72,12 +73,12 @@ class ChunkWrites:
     def around_forward(self, stage: int, microbatch: int) -> Iterator[None]:
         places = self.places.get(stage, [])
         items = [_items(place) for place in places]  # kept, so that no new object takes one's id
-        before = list(zip(checksums(places), map(_marks, items)))
+        before = list(map(_marks, items))
         try:
             yield
         finally:
-            for place, old, new in zip(places, before, checksums(places)):
-                self.left[place.key][stage] = None if old == (new, _marks(_items(place))) else new
+            for place, old in zip(places, before):
+                self.left[place.key][stage] = None if old == _marks(_items(place)) else checksums([place])[0]
 
     def pass_over(self, held: list[Held]) -> None:
         """What this rank leaves changed, as every rank does, is a counter or a generator."""
@@ -119,7 +120,8 @@ def name_of(place: Place) -> str:
 
 
 def _checksum(value: object, left_out: set[int]) -> int:
-    structure, found = flatten(value, lambda each: id(each) in left_out or isinstance(each, (Tensor, *CODE)))
+    opaque = (Tensor, ReferenceType, *CODE)  # an RNN has weak references, which it leaves out when pickled
+    structure, found = flatten(value, lambda each: id(each) in left_out or isinstance(each, opaque))
     tensors = [each for each in found if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
     return checksum([structure, *(each for each in tensors if not nn.parameter.is_lazy(each))])
 

@@ -132,10 +132,15 @@ def pattern_of(table: Table) -> set[tuple]:
 
 
 def late_pattern(table: Table) -> set[Pair]:
-    """Each late count, with each count known beforehand that it does not keep step with."""
+    """Each late count, with each count known beforehand that it does not keep step with.
+
+    A branch that the loss took only in the step is paired with itself.
+    """
     late = [name for name in names_in(table) if name.late_in]
     pairs = [(name, known) for name in late for known in (ONE, SAMPLES, name._replace(late_in=""))]
-    return {pair for pair in pairs if not in_step(table, *pair)}
+    foreseen = {name.recipe for name in names_in(table) if name.function == BRANCH and not name.late_in}
+    unforeseen = {(name, name) for name in late if name.function == BRANCH and name.recipe not in foreseen}
+    return unforeseen | {pair for pair in pairs if not in_step(table, *pair)}
 
 
 def extremes(table: Table, among: Sequence[int], pairs: Iterable[Pair]) -> list[int]:

@@ -33,9 +33,9 @@ LOSS_MIXES = (
     f"{OTHER_MEANING}",
 )
 LATE_COUNT = (
-    "the loss divides by a count of something that comes through the layers, such as a mask, which is known "
-    "too late; or it is not a sum over samples",
-    f"give that mask in the targets, or give loss_weight=; or {OTHER_MEANING}",
+    "what the loss divides by depends on something that comes through the layers, such as a mask or a task, "
+    "which is known too late; or it is not a sum over samples",
+    f"give that in the targets, or give loss_weight=; or {OTHER_MEANING}",
 )
 LOSS_IN_LAYERS = (
     "the layers compute a loss of their own, which mixes samples, as a router's balance loss does, or "
@@ -43,7 +43,7 @@ LOSS_IN_LAYERS = (
     f"{STATE_IT}; or {OTHER_MEANING}",
 )
 OWN_GRADIENT = (
-    "the losses agree, so a layer adds a gradient of its own, which is counted once for each micro-batch; or "
+    "the losses agree, so a layer adds a gradient of its own, which is counted once for each forward; or "
     "the loss compares samples, and its value does not show that yet, as at the start of DPO",
     f"return a layer's own loss with its output; {ONE_SAMPLE}; or {OTHER_MEANING}",
 )
@@ -78,6 +78,15 @@ def differs(size: float, where: str, samples: int, cause: str, remedy: str) -> M
     return MismatchError(
         f"On {samples} samples, {where} differs by {percent(size)} between running them together, as one "
         f"process would, and apart, as micro-batches do. Likely cause: {cause}. Remedy: {remedy}."
+    )
+
+
+def order_matters(size: float, where: str) -> MismatchError:
+    return MismatchError(
+        f"Under the schedule, {where} differs by {percent(size)} from running the micro-batches in turn. "
+        "Likely cause: a forward stores a value that a backward or a recomputation reads after the next "
+        "forward has replaced it, or it runs a backward of its own. Remedy: keep that value in a local "
+        "variable, or in a buffer for recomputation to restore; or leave out recompute=True."
     )
 
 

@@ -1,5 +1,6 @@
 """One micro-batch, run on copies and watched. It finds what is wrong however the batch is cut."""
 
+import math
 from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import chain
@@ -25,7 +26,7 @@ from .runs import AS_GIVEN, Runner, isolated, saved_buffers
 class Probe(NamedTuple):
     """What all ranks have learned."""
 
-    activation_bytes: int  # on the rank that holds the most
+    activation_bytes: float  # on the rank that holds the most
     met_noise: bool
     has_narrow_floats: bool  # a parameter or the loss is not in float64
     has_scalars: bool  # the model's output holds a single number with a gradient: a loss of the layers' own
@@ -34,14 +35,22 @@ class Probe(NamedTuple):
 
 def probe(runner: Runner, microbatch: Microbatch, with_loss: bool) -> tuple[Probe, list]:
     """Every process calls this at once. The list holds the output, on the rank with the last layer."""
-    probed, outputs = _watch(runner, microbatch, with_loss, noiseless=False)
+    watch = partial(_watch, runner, microbatch, with_loss)
+    try:
+        probed, outputs = watch(measures=True, noiseless=False)
+    except Failed as error:
+        if "saved tensor hooks" not in error.failure.message:  # torch.func refuses those that measure
+            raise
+        probed, outputs = watch(measures=False, noiseless=False)
     if probed.met_noise:  # chance may have skipped a layer
         with suppress(Failed):  # a failure that comes with holding noise still is not the model's
-            _watch(runner, microbatch, with_loss, noiseless=True)
+            watch(measures=False, noiseless=True)
     return probed, outputs
 
 
-def _watch(runner: Runner, microbatch: Microbatch, with_loss: bool, noiseless: bool) -> tuple[Probe, list]:
+def _watch(
+    runner: Runner, microbatch: Microbatch, with_loss: bool, measures: bool, noiseless: bool
+) -> tuple[Probe, list]:
     scratch = runner.copier.copy()
     with scratch as model, isolated():
         own = {id(parameter) for parameter in model.layers.parameters()}
@@ -57,7 +66,7 @@ def _watch(runner: Runner, microbatch: Microbatch, with_loss: bool, noiseless: b
             if (runner.options.replicas > 1 or id(each) in shared) and not nn.parameter.is_lazy(each)
         ]
         writes = ChunkWrites(model, runner.part.last_stage)
-        recorder = StepRecorder(memory=True, ignore=scratch.tensors, around_forward=writes.around_forward)
+        recorder = StepRecorder(memory=measures, ignore=scratch.tensors, around_forward=writes.around_forward)
         how = AS_GIVEN._replace(no_grad=not with_loss)
         step = partial(runner.step, model, [microbatch], [Share(1.0)] if with_loss else [], how)
         random_state = RandomState.capture()
@@ -69,7 +78,7 @@ def _watch(runner: Runner, microbatch: Microbatch, with_loss: bool, noiseless: b
     runner.moving_buffers = [name for name, buffer, version in buffers if buffer._version != version]
     outputs = list(watched.outputs.values())
     found = Probe(
-        activation_bytes=max((sample.bytes for sample in recorder.trace().memory), default=0),
+        activation_bytes=max((sample.bytes for sample in recorder.trace().memory), default=math.inf),
         met_noise=met_noise,
         has_narrow_floats=any(
             x.dtype != torch.float64 for x in [*model.layers.parameters(), *watched.values.values()]

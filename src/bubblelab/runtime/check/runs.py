@@ -53,6 +53,7 @@ class Conditions(NamedTuple):
     no_grad: bool = False  # to predict, where a layer may count on it, as `.numpy()` does
     keeps_zeros: bool = False  # among the weights, where other values are out of their range
     nudged: bool = False  # off a perfect fit, where the gradients are all rounding
+    in_turn: bool = False  # as one process would: each backward follows its own forward, which runs once
 
 
 AS_GIVEN = Conditions(at_least=None)  # with the types, the autocast and the buffers of the real step
@@ -150,11 +151,13 @@ class Runner:
                 if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                     parameter.data = parameter.data * (1 - 1e-6)
         autocast = None if how.at_least else self.autocast
-        part = replace(self.part, stages=model.stages, sizes=None)
+        part = replace(
+            self.part, stages=model.stages, sizes=None, recompute=self.part.recompute and not how.in_turn
+        )
         backward = self.training and bool(shares)
         takes_grads = not backward and how.at_least is not None
         watched = Watched([share.term(model.loss_fn) for share in shares], takes_grads)
-        room = self.options.schedule.microbatches
+        room = 1 if how.in_turn else self.options.schedule.microbatches
         with (
             torch.set_grad_enabled(not how.no_grad),
             Noiseless(how.at_least) if how.noiseless else nullcontext(),

@@ -38,6 +38,7 @@ class Counter:
         self.first: CountingMode | None = None  # what the loss counted in its first call on such targets,
         self.kind: object = None  # which are alike in all but their tensors' numbers and sizes
         self.is_late = False
+        self.may_branch_late = False  # the output holds plain values, such as a task's name
         self.late: dict[int, Counts] = defaultdict(dict)  # this process's, in the call under way
 
     def table(self, microbatches: Sequence[Microbatch], calls_loss: bool, with_sizes: bool = False) -> Table:
@@ -52,7 +53,8 @@ class Counter:
                     rows = list(self._rows(microbatches[len(table) :], calls_loss, with_sizes))
                 except Exception as error:
                     rows = Failure.of(error)
-            rows, self.is_late = part.channel.broadcast((rows, self.is_late), last_rank)
+            news = rows, self.is_late, self.may_branch_late
+            rows, self.is_late, self.may_branch_late = part.channel.broadcast(news, last_rank)
             if isinstance(rows, Failure):
                 raise Failed(rows)
             table += rows
@@ -75,6 +77,8 @@ class Counter:
         self.stand_ins[_shape(microbatch)] = map_tensors(stand_in, output)
         self.fresh = microbatch
         self.is_late |= bool(totals(output, "output"))
+        _, found = flatten(output, lambda each: isinstance(each, Tensor | type | str | int))
+        self.may_branch_late |= any(isinstance(each, str | int) for each in found)
 
     @contextmanager
     def counting_layers(self, first: int, stage: int, microbatch: int) -> Iterator[None]:
@@ -85,7 +89,7 @@ class Counter:
     def counting_loss(self, microbatch: int, output: Any, targets: Any) -> Tensor:
         with CountingMode(output, targets) as mode:
             loss = self.runner.model.loss_fn(output, targets)
-        self._note_late(microbatch, mode.counts | totals(output, "output"), "loss")
+        self._note_late(microbatch, mode.branch | mode.counts | totals(output, "output"), "loss")
         return loss
 
     def _note_late(self, microbatch: int, counts: Counts, where: str) -> None:
@@ -111,7 +115,7 @@ class Counter:
         shapes = [_shape(microbatch)]
         if (kind := _kind_of_targets(microbatch)) != self.kind:
             self.kind, self.first = kind, None
-        if (first := self.first) and not (with_sizes and first.sizes) and not first.reads_targets:
+        if (first := self.first) and not (with_sizes and first.sizes):
             if not first.counts:
                 return first.branch | totals_in_targets(targets)
             if len(first.counts) == 1 and first.padding is not None:  # the usual loss, which needs no call

@@ -1,6 +1,7 @@
 """Run some micro-batches together, as one process would, and then apart. Do the results agree?
 
-With one micro-batch nothing is cut, so the step itself is the oracle. Every process calls this at once.
+With one micro-batch nothing is cut, so the step itself is the oracle. With `per_microbatch`, one process
+would run them in turn. Every process calls this at once.
 """
 
 import math
@@ -45,15 +46,18 @@ class Trial:
         """The rule that gives one process's result, or None if a loss of NaN or 0 leaves that open."""
         options = self.runner.options
         verdict = Verdict(self.rules[0])
-        if not (options.premade and None in self.microbatches[0].form.dims):  # or they cannot be joined
+        cannot_be_joined = options.premade and None in self.microbatches[0].form.dims
+        if self._is_uncut or not cannot_be_joined:
             verdict = self._verdict()
         if verdict.failure:
             shares = self.rules[0].shares(self.table)
             self.runner.run(self.microbatches, shares, AS_GIVEN)  # raises if the step would
-            if not options.premade:
+            if not (options.premade or self._is_uncut):
                 raise mismatch.cannot_run(verdict.failure)
         if verdict.error and not verdict.is_random:
             raise verdict.error
+        if self._is_uncut:
+            return verdict.rule
         if self.probed.batch_norm:
             raise mismatch.known_to_differ(*mismatch.batch_norm(self.probed.batch_norm))
         if verdict.is_random and not stated_rule(options):
@@ -75,7 +79,7 @@ class Trial:
         if verdict.is_random and self.runner.training:
             how = how._replace(eval_mode=True)
             verdict = self._attempt(how)
-        if verdict.error and not verdict.is_random and not self.probed.batch_norm:
+        if verdict.error and not verdict.is_random and (self._is_uncut or not self.probed.batch_norm):
             # One rounding can flip a ReLU or a router's choice, and that is no small difference.
             second = self._attempt(how._replace(noiseless=True, at_least=torch.float64, nudged=True))
             verdict = verdict if second.failure else second
@@ -87,7 +91,7 @@ class Trial:
             distinct.setdefault(tuple(rule.shares(self.table)), rule)
         verdicts = []
         try:
-            whole = self.runner.run([together(self.microbatches)], [Share(1.0)], how)
+            whole = self._in_one_process(how._replace(in_turn=True))
             for shares, rule in distinct.items():
                 verdicts.append(self._compare(rule, self.runner.run(self.microbatches, shares, how), whole))
                 if verdicts[-1].size <= self._tolerance / 10:
@@ -95,6 +99,11 @@ class Trial:
         except Failed as error:
             return Verdict(self.rules[0], failure=error.failure)
         return min(verdicts, key=lambda verdict: verdict.size)
+
+    def _in_one_process(self, how: Conditions) -> Run:
+        if self._is_uncut:
+            return self.runner.run(self.microbatches, self.rules[0].shares(self.table), how)
+        return self.runner.run([together(self.microbatches)], [Share(1.0)], how)
 
     def _compare(self, rule: Rule, apart: Run, whole: Run) -> Verdict:
         has_samples = any(each.numel() != 1 for each in floats_in(whole.outputs))
@@ -124,8 +133,11 @@ class Trial:
         if verdict.size <= self._tolerance:
             return verdict
         samples = sum(len(each.samples) for each in self.microbatches)
-        cause = self._cause(where, sizes["the loss"], apart, whole)
-        error = mismatch.differs(verdict.size, where, samples, *cause)
+        if self._is_uncut:
+            error = mismatch.order_matters(verdict.size, where)
+        else:
+            cause = self._cause(where, sizes["the loss"], apart, whole)
+            error = mismatch.differs(verdict.size, where, samples, *cause)
         return verdict._replace(error=error, is_random=whole.is_random)
 
     def _cause(self, where: str, in_loss: float, apart: Run, whole: Run) -> tuple[str, str]:
@@ -144,6 +156,11 @@ class Trial:
         if stated_rule(self.runner.options):
             return mismatch.wrongly_stated(self.runner.options)
         return mismatch.LATE_COUNT if self.is_late else mismatch.LOSS_MIXES
+
+    @property
+    def _is_uncut(self) -> bool:
+        """Each micro-batch has a loss of its own, so only the order of the actions is on trial."""
+        return self.runner.options.per_microbatch or len(self.microbatches) == 1
 
     @property
     def _tolerance(self) -> float:

@@ -40,8 +40,11 @@ def snapshot(layers: nn.Module) -> Rerun:
     buffers = {name: buffer.clone() for name, buffer in layers.named_buffers()}
 
     def rerun(value: Any) -> Any:
+        # A buffer that has grown is a cache, whose layer remembers the new length.
+        shapes = {name: buffer.shape for name, buffer in layers.named_buffers()}
+        old = {name: buffer for name, buffer in buffers.items() if buffer.shape == shapes.get(name)}
         with kept_random_state():
             state.restore()
-            return torch.func.functional_call(layers, buffers, (value,)) if buffers else layers(value)
+            return torch.func.functional_call(layers, old, (value,)) if old else layers(value)
 
     return rerun
