@@ -1,3 +1,4 @@
+import atexit
 import os
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import torch
 from pages import PATIENCE
 from playwright.sync_api import expect, sync_playwright
 
+from bubblelab.runtime.client import snapshots
 from bubblelab.teaching.marking import isolation
 from bubblelab.teaching.marking.isolation import find_sandbox
 
@@ -25,6 +27,10 @@ FLAGS = [
 collect_ignore = ["like_windows.py", "stored", "gpu"]
 
 os.environ.setdefault("BUBBLELAB_DEVICE", "cpu")
+
+
+def pytest_sessionfinish():
+    atexit.unregister(snapshots._name_if_unseen)  # many tests catch an error that has ended a run
 
 
 @pytest.fixture

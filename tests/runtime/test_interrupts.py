@@ -7,6 +7,7 @@ import sys
 import time
 from functools import partial
 
+import psutil
 import pytest
 import torch
 from helpers import TORCHRUN, assert_gone
@@ -127,6 +128,18 @@ def test_a_script_that_is_told_to_terminate_finishes_its_update_and_says_where_t
     assert_gone([worker])
 
 
+@pytest.mark.slow
+def test_a_termination_of_every_process_of_the_job_keeps_the_update(start, tmp_path):
+    script = start("train.py")
+    worker = waiting_worker(tmp_path)
+    for process in [psutil.Process(script.pid), *psutil.Process(script.pid).children(recursive=True)]:
+        process.terminate()
+    (tmp_path / "go").touch()
+    assert script.wait(PATIENCE) == 1
+    assert saved_biases(tmp_path) == {"0.bias": 3, "1.bias": 3}
+    assert_gone([worker])
+
+
 BETWEEN_CALLS = """
 import gc, signal
 
@@ -150,6 +163,17 @@ def test_a_termination_between_calls_keeps_a_run_that_has_no_with_block(start, t
     assert saved_biases(tmp_path) == {"0.bias": 3, "1.bias": 3}
     (folder,) = tmp_path.glob("bubblelab-*")
     assert (tmp_path / "errors").read_text().count(str(folder)) == 1
+
+
+@pytest.mark.slow
+def test_a_termination_saves_before_the_script_waits_for_its_threads(start, tmp_path):
+    thread = "import threading\nthreading.Thread(target=time.sleep, args=[600]).start()\n"
+    (tmp_path / "open.py").write_text(TRAIN.partition("with bl.")[0] + thread + BETWEEN_CALLS)
+    script = start("open.py")
+    wait_for(lambda: "weights trained so far are kept" in (tmp_path / "errors").read_text())
+    assert saved_biases(tmp_path) == {"0.bias": 3, "1.bias": 3}
+    script.terminate()
+    assert script.wait(PATIENCE) == -signal.SIGTERM
 
 
 CAUGHT = """

@@ -13,9 +13,10 @@ import torch.distributed as dist
 
 from ..host.devices import device
 from ..processes.torchrun import world_size
+from ..processes.worker import NOTICES
 
-# What Slurm and the like send before they end a job. A script's handler for one often saves the weights.
-NOTICES = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP")]
+# PyTorch's handler for SIGCHLD raises an error when a DataLoader's worker has been ended.
+PUT_OFF = [each for each in signal.Signals if each in NOTICES or each.name == "SIGCHLD"]
 
 
 class Terminated(BaseException):
@@ -29,7 +30,7 @@ class Interrupts:
         self._pending = False
         self._terminated = False
         self._deferring = False
-        self._guards: set[object] = set()  # one for each open `on_termination` block
+        self._guards: dict[object, Callable[[Terminated], None] | None] = {}  # by `on_termination` block
         self._usual_handler: Callable[[int, FrameType | None], object] = signal.default_int_handler
 
     def pending(self) -> bool:
@@ -42,7 +43,7 @@ class Interrupts:
         if not _in_main_thread() or self._deferring:
             yield
             return
-        with self._scripts_handlers_put_off(), self.noted():
+        with self.scripts_handlers_put_off(), self.noted():
             self._deferring = True
             try:
                 yield
@@ -70,18 +71,20 @@ class Interrupts:
             self.raise_pending()
 
     @contextmanager
-    def on_termination(self) -> Iterator[None]:
+    def on_termination(self, save: Callable[[Terminated], None] | None = None) -> Iterator[None]:
         """Make an error of SIGTERM. Slurm and Docker send it, as torchrun does if a process fails.
 
-        Each pipeline that has trained keeps such a block open, so they may end in any order.
+        Each pipeline that trains keeps such a block open, so they may end in any order. `save` is called
+        before the error is raised, since a script that waits for its threads may never come to its end.
         """
         if _in_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._note_termination)
-        self._guards.add(guard := object())
+        guard = object()
+        self._guards[guard] = save
         try:
             yield
         finally:
-            self._guards.remove(guard)
+            del self._guards[guard]
             if _in_main_thread() and not self._guards:
                 self.let_terminate()
 
@@ -90,9 +93,9 @@ class Interrupts:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     @contextmanager
-    def _scripts_handlers_put_off(self) -> Iterator[None]:
+    def scripts_handlers_put_off(self) -> Iterator[None]:
         came = []
-        handlers = {number: signal.getsignal(number) for number in NOTICES}
+        handlers = {number: signal.getsignal(number) for number in PUT_OFF if _in_main_thread()}
         own = {n: each for n, each in handlers.items() if callable(each) and each != self._note_termination}
         for number in own:
             signal.signal(number, lambda number, frame: came.append(number))
@@ -122,7 +125,10 @@ class Interrupts:
             self._pending = False
             if self._terminated:
                 self._terminated = False
-                raise Terminated("This process was sent SIGTERM.")
+                error = Terminated("This process was sent SIGTERM.")
+                for save in filter(None, list(self._guards.values())):
+                    save(error)
+                raise error
             self._usual_handler(signal.SIGINT, None)
 
 

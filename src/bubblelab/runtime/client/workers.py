@@ -1,6 +1,7 @@
 """A pipeline's processes as their caller sees them: start them, give them jobs, and end them."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -53,7 +54,9 @@ class Workers:
         self.first_trainable = {id(each) for each in modules_of(layers).parameters() if each.requires_grad}
         self.batch_classes: list[type] = []  # the user's, whose methods a layer or the loss may call
         self.updates = 0
-        self.guard = ExitStack()  # against SIGTERM, while they have the only copy of the training
+        self.guard = ExitStack()  # against SIGTERM
+        if options.optimizer:
+            self.guard.enter_context(interrupts.on_termination(partial(_save, weakref.ref(self))))
         self.is_busy = False
         self.is_closed = False
         self.has_failed = False  # an error has ended them
@@ -114,8 +117,6 @@ class Workers:
 
     def note_update(self, now: float) -> None:
         assert self.pool
-        if not self.updates:
-            self.guard.enter_context(interrupts.on_termination())
         self.updates += 1
         self.outdated.note_update()
         self.sharing.shared.clear()
@@ -140,12 +141,15 @@ class Workers:
     def close(self, error: BaseException | None = None) -> None:
         """End the workers. If `error` is the cause, first save what they have trained."""
         was_closed, self.is_closed = self.is_closed, True
-        if was_closed or self.pool is None:
-            return
+        with self.guard, interrupts.scripts_handlers_put_off():
+            if not was_closed and self.pool:
+                self._end(self.pool, error)
+
+    def _end(self, pool: AnyPool, error: BaseException | None) -> None:
         self.has_failed = error is not None
         try:
             if self.updates and error is not None:
-                self.snapshots.rescue(self.pool, self.updates, error)
+                self.snapshots.rescue(pool, self.updates, error)
         finally:
             if self.is_taken or error is not None:
                 self.outdated.release()
@@ -153,8 +157,7 @@ class Workers:
                 self.outdated.outlast_the_workers(self.snapshots)
             self.originals.release()
             self.recipes.release()
-            self.pool.close()
-            self.guard.close()
+            pool.close()
         if "ipykernel" in sys.modules:  # a kernel may be ended with no chance to tidy up
             self.snapshots.unlink()
 
@@ -216,6 +219,7 @@ class Workers:
     def _start_optimizer(self) -> None:
         """Its function sees its variables as they were when it was given; a sweep's loop has gone on."""
         pool = self.started()
+        pool.leave_notices_to_the_caller()
         back, forth = changes_since(self.first_values)
         self.first_values = {}
         parcels = self._recipe_parcels(back)
@@ -245,3 +249,8 @@ class Workers:
             return pool.run(jobs, timeout, what, on_error=self.close)
         finally:
             self.is_busy = False
+
+
+def _save(reference: weakref.ref[Workers], error: BaseException) -> None:
+    if (workers := reference()) and not workers.is_taken:
+        workers.close(error)

@@ -31,7 +31,7 @@ from .output import STREAMS, Relay
 from .starting import Worker, can_listen, end, start
 from .watchdog import HEARTBEAT
 from .windows import refuse_windows
-from .worker import Job, Setup, serve
+from .worker import Job, Setup, outlast_notices, serve
 
 DEADLOCK_BEATS = 8  # from each unfinished rank, all saying that it is still, with no other news between
 NCCL_DEADLOCK_BEATS = 120  # since connecting two ranks, or a long message on its way, looks the same there
@@ -116,6 +116,9 @@ class Pool(Generic[Resident]):
                 if pipe.poll(max(0, heard_by - time.monotonic())) and pipe.recv() is None:
                     answers[rank] = pipe.recv() if pipe.poll(SAVING_SECONDS) else None
         return answers
+
+    def leave_notices_to_the_caller(self) -> None:
+        self.run([outlast_notices] * self.ranks, timeout=None)
 
     def meet(self, call: str, give_up: Callable[[], None]) -> None:
         """Wait for the other processes that give jobs. Here there are none."""

@@ -129,6 +129,9 @@ class TorchrunPool(Generic[Resident]):
         except Exception as error:
             return [Failure.of(error)]
 
+    def leave_notices_to_the_caller(self) -> None:
+        """The worker is in the caller's process."""
+
     def meet(self, call: str, give_up: Callable[[], None]) -> None:
         """They may be stuck in a collective of the script's. So this wakes now and then, for `give_up`."""
         if not dist.is_initialized():

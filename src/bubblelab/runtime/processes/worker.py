@@ -4,10 +4,12 @@ import importlib
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import threading
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +27,8 @@ from .starting import PRELOAD
 from .watchdog import Watchdog
 
 IDLE_SECONDS = 300  # after which a worker that was started ahead ends, and gives its memory back
+# What Slurm and the like send before they end a job. A script's handler for one often saves the weights.
+NOTICES = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP")]
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,13 @@ def serve(pipe: Connection, side_pipe: Connection) -> None:
     multiprocessing.current_process().daemon = False  # a DataLoader may start workers of its own
     with suppress(EOFError, ConnectionError):  # the parent has gone
         _Server(pipe, side_pipe).serve()
+
+
+def outlast_notices(resident: object) -> None:
+    """Slurm and systemd signal every process of a job. The caller then needs its workers, to save them."""
+    for number in NOTICES:
+        signal.signal(number, lambda number, frame: None)
+        os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
 
 
 class _Server:
