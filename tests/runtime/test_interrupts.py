@@ -166,14 +166,19 @@ def test_a_termination_between_calls_keeps_a_run_that_has_no_with_block(start, t
 
 
 @pytest.mark.slow
-def test_a_termination_saves_before_the_script_waits_for_its_threads(start, tmp_path):
-    thread = "import threading\nthreading.Thread(target=time.sleep, args=[600]).start()\n"
+def test_a_termination_saves_and_ends_a_script_whose_threads_would_go_on(start, tmp_path):
+    thread = """
+import threading
+from bubblelab.runtime.client import interrupts
+
+interrupts.GRACE_SECONDS = 0
+threading.Thread(target=time.sleep, args=[600]).start()
+"""
     (tmp_path / "open.py").write_text(TRAIN.partition("with bl.")[0] + thread + BETWEEN_CALLS)
     script = start("open.py")
-    wait_for(lambda: "weights trained so far are kept" in (tmp_path / "errors").read_text())
+    assert script.wait(PATIENCE) == -signal.SIGKILL
+    assert "weights trained so far are kept" in (tmp_path / "errors").read_text()
     assert saved_biases(tmp_path) == {"0.bias": 3, "1.bias": 3}
-    script.terminate()
-    assert script.wait(PATIENCE) == -signal.SIGTERM
 
 
 CAUGHT = """

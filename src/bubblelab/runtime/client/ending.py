@@ -47,7 +47,7 @@ def end_unclosed(workers: Workers) -> None:
         end_well(workers, nullcontext(), others_come=False)
 
 
-@interrupts.scripts_handlers_put_off()
+@interrupts.handlers_put_off()
 def end_with_the_script(reference: weakref.ref[Workers]) -> None:
     """An error that ends the script leaves the last update on disk. At a prompt, an error ends nothing."""
     workers = reference()

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -17,6 +18,7 @@ from ..processes.worker import NOTICES
 
 # PyTorch's handler for SIGCHLD raises an error when a DataLoader's worker has been ended.
 PUT_OFF = [each for each in signal.Signals if each in NOTICES or each.name == "SIGCHLD"]
+GRACE_SECONDS = 10  # after SIGTERM, for a script's other threads to end
 
 
 class Terminated(BaseException):
@@ -43,7 +45,7 @@ class Interrupts:
         if not _in_main_thread() or self._deferring:
             yield
             return
-        with self.scripts_handlers_put_off(), self.noted():
+        with self.handlers_put_off(), self.noted():
             self._deferring = True
             try:
                 yield
@@ -93,10 +95,11 @@ class Interrupts:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     @contextmanager
-    def scripts_handlers_put_off(self) -> Iterator[None]:
+    def handlers_put_off(self, ours_too: bool = False) -> Iterator[None]:
         came = []
         handlers = {number: signal.getsignal(number) for number in PUT_OFF if _in_main_thread()}
-        own = {n: each for n, each in handlers.items() if callable(each) and each != self._note_termination}
+        spared = None if ours_too else self._note_termination
+        own = {number: each for number, each in handlers.items() if callable(each) and each != spared}
         for number in own:
             signal.signal(number, lambda number, frame: came.append(number))
         try:
@@ -115,6 +118,7 @@ class Interrupts:
 
     def _note_termination(self, number: int, frame: FrameType | None) -> None:
         """A process that lingers is soon killed. So only a call, or saving after an error, goes on."""
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)  # its children may have been sent it too
         self._pending = True
         self._terminated = not world_size()  # torchrun's processes all stop alike, with an interrupt
         if not self._deferring and sys.exception() is None:
@@ -128,6 +132,7 @@ class Interrupts:
                 error = Terminated("This process was sent SIGTERM.")
                 for save in filter(None, list(self._guards.values())):
                     save(error)
+                threading.Thread(target=_end_with_the_main_thread, daemon=True).start()
                 raise error
             self._usual_handler(signal.SIGINT, None)
 
@@ -140,6 +145,14 @@ if sys.platform != "win32":
 def _in_main_thread() -> bool:
     """Python gives signals to no other."""
     return threading.current_thread() is threading.main_thread()
+
+
+def _end_with_the_main_thread() -> None:
+    """Python would wait for all other threads, which SIGTERM would have ended."""
+    threading.main_thread().join()
+    time.sleep(GRACE_SECONDS)
+    if any(thread.is_alive() and not thread.daemon for thread in threading.enumerate()):
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _on_any_rank(flag: bool) -> bool:

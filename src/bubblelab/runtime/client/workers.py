@@ -140,8 +140,8 @@ class Workers:
 
     def close(self, error: BaseException | None = None) -> None:
         """End the workers. If `error` is the cause, first save what they have trained."""
-        was_closed, self.is_closed = self.is_closed, True
-        with self.guard, interrupts.scripts_handlers_put_off():
+        with self.guard, interrupts.handlers_put_off(ours_too=True):
+            was_closed, self.is_closed = self.is_closed, True
             if not was_closed and self.pool:
                 self._end(self.pool, error)
 
