@@ -201,6 +201,17 @@ def test_a_layer_that_depends_on_the_order_of_actions_stops(fn, options):
     stops("differs by", [Layer(fn), nn.Linear(5, 5)], *torch.randn(2, 16, 5), F.mse_loss, **options)
 
 
+def test_recomputation_restores_a_memory_that_grows_in_a_buffer():
+    def remembering(f, x):
+        output, f.memory = f(x + f.memory.mean(0)), torch.cat([f.memory, x.detach()])
+        return output
+
+    layers, x = [Layer(remembering), nn.Linear(5, 5)], torch.randn(16, 5)
+    layers[0].inner.register_buffer("memory", torch.zeros(1, 5))
+    result = bl.run_step(layers, x, x, F.mse_loss, SCHEDULE, per_microbatch=True, recompute=True)
+    assert_close(result.grads, accumulated(layers, x, x, F.mse_loss)[0])
+
+
 def test_a_backward_inside_the_loss_reaches_the_earlier_stages():
     def in_two_parts(out, y):
         out.square().sum().backward(retain_graph=True)

@@ -55,9 +55,8 @@ class Checker:
         if self.options.check and only_order_matters and len(microbatches) > self.in_order:
             self._try_order(microbatches)
         self.counts_layers = is_cut and self.compares and bool(self.probed and self.probed.has_scalars)
-        self.counts_loss = self.counts_layers or (
-            is_cut and (self.counter.is_late or self.counter.may_branch_late)
-        )
+        learns_late = self.counter.is_late or self.counter.may_branch_late
+        self.counts_loss = self.counts_layers or (is_cut and learns_late)
         if not self.counts_loss:
             return [share.term(self.runner.model.loss_fn) for share in shares]
         self.counter.late.clear()

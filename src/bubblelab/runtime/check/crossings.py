@@ -50,6 +50,15 @@ def require_alike(ranks: Sequence[list[Held]], also: str) -> None:
             )
 
 
+def require_unwritten(ranks: Sequence[list[str]]) -> None:
+    """Each rank gives `ChunkWrites.unlike()`."""
+    for name in chain(*ranks):
+        raise MismatchError(
+            f"A forward writes to {name}, which two chunks of one rank share, or one shares with the loss. "
+            f"Other micro-batches' forwards would overwrite it before it is read. {PASS_IT_ON}"
+        )
+
+
 class ChunkWrites:
     """A rank's chunks share one copy of a place, but other micro-batches' forwards run between theirs."""
 
@@ -64,9 +73,8 @@ class ChunkWrites:
             stage: [each for each in places if users[each.key] > 1 and not isinstance(each.owner, Logger)]
             for stage, places in found.items()
         }
-        self.left: dict[Key, dict[int, int | None]] = defaultdict(
-            dict
-        )  # by each stage that wrote, a checksum
+        # The checksum of what each stage's forward left in a place, or None if it wrote nothing.
+        self.left: dict[Key, dict[int, int | None]] = defaultdict(dict)
         self.passed_over: set[Key] = set()
 
     @contextmanager

@@ -16,7 +16,15 @@ from ..recording.recorder import StepRecorder
 from ..shipping.containers import flatten
 from ..shipping.parcels import checksum_of_copy
 from ..shipping.places import Place, TensorPlace
-from .crossings import PASS_IT_ON, ChunkWrites, Held, WholeDerivatives, checksums, name_of, require_alike
+from .crossings import (
+    ChunkWrites,
+    Held,
+    WholeDerivatives,
+    checksums,
+    name_of,
+    require_alike,
+    require_unwritten,
+)
 from .divisor import Share
 from .mismatch import MismatchError
 from .noiseless import Noiseless
@@ -104,11 +112,7 @@ def _watch(
     if any(all_unlike):  # a cache is filled only the first time
         with scratch, isolated(), Noiseless(None) if noiseless else nullcontext():
             step(StepRecorder(around_forward=writes.around_forward))
-        for name in chain(*all_gather(writes.unlike())):
-            raise MismatchError(
-                f"A forward writes to {name}, which two chunks of one rank share, or one shares with the "
-                f"loss. Other micro-batches' forwards would overwrite it before it is read. {PASS_IT_ON}"
-            )
+        require_unwritten(all_gather(writes.unlike()))
     _require_up_to_date(runner, frozen, watcher.used)
     for name in chain(*all_rewritten):
         raise MismatchError(

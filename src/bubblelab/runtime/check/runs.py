@@ -151,9 +151,8 @@ class Runner:
                 if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                     parameter.data = parameter.data * (1 - 1e-6)
         autocast = None if how.at_least else self.autocast
-        part = replace(
-            self.part, stages=model.stages, sizes=None, recompute=self.part.recompute and not how.in_turn
-        )
+        recompute = self.part.recompute and not how.in_turn
+        part = replace(self.part, stages=model.stages, sizes=None, recompute=recompute)
         backward = self.training and bool(shares)
         takes_grads = not backward and how.at_least is not None
         watched = Watched([share.term(model.loss_fn) for share in shares], takes_grads)

@@ -57,7 +57,7 @@ class _Received(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:
         if grad is not None:
-            # A copy, because autograd may make this memory a parameter's .grad while the send is pending.
             earlier = ctx.grads[ctx.number]  # from a backward that a layer or the loss has run itself
+            # A copy, because autograd may make this memory a parameter's .grad while the send is pending.
             ctx.grads[ctx.number] = grad.clone() if earlier is None else earlier + grad
         return None, None, None, None

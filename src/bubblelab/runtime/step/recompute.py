@@ -40,9 +40,10 @@ def snapshot(layers: nn.Module) -> Rerun:
     buffers = {name: buffer.clone() for name, buffer in layers.named_buffers()}
 
     def rerun(value: Any) -> Any:
-        # A buffer that has grown is a cache, whose layer remembers the new length.
-        shapes = {name: buffer.shape for name, buffer in layers.named_buffers()}
-        old = {name: buffer for name, buffer in buffers.items() if buffer.shape == shapes.get(name)}
+        old = dict(buffers)
+        for name, buffer in layers.named_buffers():
+            if name in old and buffer.shape != old[name].shape and name not in layers.state_dict():
+                del old[name]  # a cache that has grown, and whose layer remembers the new length
         with kept_random_state():
             state.restore()
             return torch.func.functional_call(layers, old, (value,)) if old else layers(value)
