@@ -212,6 +212,42 @@ def test_recomputation_restores_a_memory_that_grows_in_a_buffer():
     assert_close(result.grads, accumulated(layers, x, x, F.mse_loss)[0])
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("make", [nn.LazyBatchNorm1d, lambda: nn.utils.spectral_norm(nn.Linear(5, 5))])
+def test_lazy_buffers_and_the_older_spectral_norm_train_per_microbatch(make, recompute):
+    layers, x = [make(), nn.Linear(5, 5)], torch.randn(16, 5)
+    result = bl.run_step(layers, x, x, F.mse_loss, SCHEDULE, per_microbatch=True, recompute=recompute)
+    with bl.Pipeline(layers, F.mse_loss, SCHEDULE, SGD, per_microbatch=True) as pipeline:
+        assert pipeline.step(x, x).loss == result.loss
+    model = nn.Sequential(*layers)
+    for part in x.chunk(4):
+        (F.mse_loss(model(part), part) / 4).backward()
+    assert_close(result.grads, {name: p.grad for name, p in model.named_parameters()})
+
+
+def test_the_callers_buffers_can_still_be_resized_as_a_quantizers_are():
+    layers, x = [nn.Linear(5, 5), nn.Linear(5, 5)], torch.randn(16, 5)
+    layers[0].register_buffer("scale", torch.ones(1))
+    bl.run_step(layers, x, x, F.mse_loss, SCHEDULE)
+    assert layers[0].scale.resize_(5).shape == (5,)
+
+
+def test_trials_die_down_for_a_loss_that_loops_over_the_classes(capsys):
+    def by_class(out, y):
+        masks = [y == each for each in range(5)]
+        return sum(F.cross_entropy(out[m], y[m], reduction="sum") for m in masks if m.any()) / len(y)
+
+    layers = [Layer(lambda f, x: print("F") or f(x)), nn.Linear(5, 5)]
+    checked = []
+    with bl.Pipeline(layers, by_class, SCHEDULE) as pipeline:
+        for _ in range(40):
+            x, y = torch.randn(16, 5), torch.randint(5, (16,))
+            loss = pipeline.backward(x, y).loss
+            checked.append(capsys.readouterr().out.count("F") > 4)
+            assert loss == pytest.approx(F.cross_entropy(layers[1](layers[0].inner(x)), y).item())
+    assert checked[0] and sum(checked) <= 10
+
+
 def test_a_backward_inside_the_loss_reaches_the_earlier_stages():
     def in_two_parts(out, y):
         out.square().sum().backward(retain_graph=True)

@@ -37,7 +37,7 @@ class Checker:
         self.probed: Probe | None = None
         self.has_predicted = False
         self.in_order = 0  # the most micro-batches that have been held against running them in turn
-        self.verified: list[tuple[set, Rule]] = []  # the patterns that trials have covered
+        self.verified: dict[tuple[Rule, frozenset], set] = defaultdict(set)  # the patterns, by kind of batch
         self.reviewed: set[Pair] = set()  # and the late counts
         self.last: tuple[object, list[Share]] | None = None  # most batches are weighed just as the one before
         self.table: Table = ()  # of the call under way,
@@ -108,33 +108,29 @@ class Checker:
             return self.last[1]
         self.last = None
         if self.compares:
-            pattern = self._pattern(batches)
+            kind, pattern = _kind_of(microbatches), self._pattern(batches)
             rules = divisor.likely_rules(self.table)
             if self.stated:
                 rules = [self.stated, *(rule for rule in rules if rule == Rule(STATED, at_least_one=True))]
-            known = next((rule for covered, rule in self.verified if pattern <= covered), None)
+            trials = self.verified.items()
+            known = next((rule for (rule, of), covered in trials if kind <= of and pattern <= covered), None)
             found = known or self._find_rule(microbatches, rules)
             self.rule = found or rules[0]
             if not found:  # the next batch will be tried
                 return self.rule.shares(self.table)
             if not known:
-                self.verified.append((pattern, found))
+                self.verified[found, kind] |= pattern
         self.last = question, self.rule.shares(self.table)
         return self.last[1]
 
     def _pattern(self, batches: Sequence[Batch]) -> set:
-        """A trial is due for anything in it that is new: counts, cuts, sizes, or a larger coefficient."""
+        """A trial is due if the counts vary in a way that none has covered for this kind of batch."""
         pattern: set = divisor.pattern_of(self.table)
         start = 0
         for batch in batches:
             own = pattern if len(batches) == 1 else divisor.pattern_of(self.table[start : start + len(batch)])
             pattern |= {("in one batch", each) for each in own}
             start += len(batch)
-        for form in {microbatch.form for batch in batches for microbatch in batch}:
-            pattern |= {("cut", form.dims), *(("size", n) for n in range(form.sample_size.bit_length()))}
-            pattern |= {("switched on", n) for n in range(form.switched_on)}
-        whole = math.gcd(*(len(microbatch.samples) for batch in batches for microbatch in batch))
-        pattern |= {("splits groups of", size) for size in GROUPS if whole % size}
         return pattern
 
     def _find_rule(self, microbatches: Batch, rules: list[Rule]) -> Rule | None:
@@ -159,6 +155,16 @@ class Checker:
         assert self.probed
         tried, rows = [microbatches[m] for m in chosen], [table[m] for m in chosen]
         return Trial(self.runner, self.probed, tried, rows, rules, is_late).right_rule()
+
+
+def _kind_of(microbatches: Batch) -> frozenset:
+    """A trial is due for anything in it that is new: cuts, sizes, or a larger coefficient."""
+    whole = math.gcd(*(len(microbatch.samples) for microbatch in microbatches))
+    kind: set[tuple] = {("splits groups of", size) for size in GROUPS if whole % size}
+    for form in {microbatch.form for microbatch in microbatches}:
+        kind |= {("cut", form.dims), *(("size", n) for n in range(form.sample_size.bit_length()))}
+        kind |= {("switched on", n) for n in range(form.switched_on)}
+    return frozenset(kind)
 
 
 def _families(microbatches: Batch) -> list[list[int]]:

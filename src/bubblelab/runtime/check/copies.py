@@ -1,9 +1,8 @@
 """Copies of a model or a loss that a check may run, leaving the original as it was."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -71,7 +70,8 @@ def _copied(tensor: Tensor, at_least: torch.dtype | None, instead: Mapping[int, 
     if id(tensor) in instead:
         return instead[id(tensor)]
     if nn.parameter.is_lazy(tensor):
-        return copy.deepcopy(tensor)
+        lazy: Any = type(tensor)
+        return lazy(tensor.requires_grad, tensor.device, tensor.dtype)
     values = widened(tensor.detach(), at_least)
     if not isinstance(tensor, nn.Parameter):
         return values.clone().requires_grad_(tensor.requires_grad)

@@ -99,7 +99,7 @@ class CountingMode(TorchFunctionMode):
             elif result.dim() == 0 and (size := _divided_by(name, args, kwargs)):
                 self.sizes[Name(name, self._recipe(name, args), len(self.sizes))] = size
                 if name in DIVISIONS and any(each.function in READS for each in self.counts):
-                    self._note(name, args, size, inputs=())  # Python may have worked it out from those
+                    self._note(name, (), size, inputs=())  # Python may have worked it out from those
         for tensor in _tensors_in(made) if self.origins else ():
             self.origins[id(tensor)] = Origin(tensor, self._recipe(name, args), self._from_output(args))
         return result

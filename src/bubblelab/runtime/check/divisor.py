@@ -117,7 +117,7 @@ def own_counts(options: Options, microbatch: Microbatch) -> Counts:
 def pattern_of(table: Table) -> set[tuple]:
     """Which counts there are, which are ever 0 or add up to over 1, and which would give different weights.
 
-    A rule that is right for one table is right for any whose pattern is a subset of that one's.
+    A rule that is right for some tables is right for any whose pattern has nothing that theirs lack.
     """
     names = sorted(names_in(table))
     weights = {name: [round(each, 9) for each in fractions(table, name)] for name in names}

@@ -4,6 +4,8 @@ import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from itertools import chain
 from logging import Logger
 from operator import is_
@@ -143,7 +145,7 @@ class Originals:
         saved = nn.ModuleList(chain(*self._modules())).state_dict(keep_vars=True)
         weights = set(map(id, saved.values()))
         tensors = [p.get() for own in self.found for p in own.places if isinstance(p, TensorPlace)]
-        arrays = [_watched(each, sampled=False)[1] for each in tensors if id(each) not in weights]
+        arrays = [_watched(each, sampled=False)[1]() for each in tensors if id(each) not in weights]
         return {(a.shape, _checksum(a)) for a in arrays if a.size > 1 and not a.dtype.hasobject}
 
     def have_other_parameters(self) -> bool:
@@ -237,24 +239,33 @@ def _views(container: Any) -> tuple[Iterable, ...]:
     return (dict.keys(container), dict.values(container)) if isinstance(container, dict) else (container,)
 
 
-def _watched(tensor: Any, sampled: bool) -> tuple[Any, np.ndarray, Tensor | None]:
-    """The tensor, a view of its numbers, and the counter of writes through a parameter's `.data`."""
+def _watched(tensor: Any, sampled: bool) -> tuple[Any, Callable[[], np.ndarray], Tensor | None]:
+    """The tensor, what gives its numbers, and the counter of writes through a parameter's `.data`."""
+    if not isinstance(tensor, nn.Parameter):
+        # A layer may resize a buffer. That frees the memory of a view, and `.numpy()` would forbid it.
+        return tensor, partial(_numbers, tensor, sampled, np.from_dlpack), None
+    numbers = _numbers(tensor, sampled, Tensor.numpy)
+    return tensor, lambda: numbers, counter_of(tensor)
+
+
+def _numbers(tensor: Any, sampled: bool, as_array: Callable[[Tensor], np.ndarray]) -> np.ndarray:
     array = tensor
     if isinstance(tensor, Tensor):
-        try:
-            array = tensor.detach().view(INTEGERS.get(tensor.itemsize, tensor.dtype)).numpy()
-        except (RuntimeError, TypeError, ValueError):  # on a GPU, sparse or lazy
-            array = np.empty(0)
+        array = np.empty(0)
+        with suppress(RuntimeError, TypeError, ValueError, BufferError):  # it is sparse or lazy
+            if tensor.is_cpu:
+                array = as_array(tensor.detach().view(INTEGERS.get(tensor.itemsize, tensor.dtype)))
     if sampled and array.flags.c_contiguous:
         array = array.reshape(-1)[:: array.size // SAMPLED | 1]  # odd, so as to fall in step with few rows
-    return tensor, array, counter_of(tensor) if isinstance(tensor, nn.Parameter) else None
+    return array
 
 
 def _checksum(numbers: np.ndarray) -> int:
     return xxh3_64_intdigest(numbers.ravel("K"))  # type: ignore[arg-type]
 
 
-def _fingerprint(tensor: Any, numbers: np.ndarray, counter: Tensor | None) -> Fingerprint:
+def _fingerprint(tensor: Any, read: Callable[[], np.ndarray], counter: Tensor | None) -> Fingerprint:
+    numbers = read()
     checksum = _checksum(numbers)
     if isinstance(tensor, np.ndarray):
         return Fingerprint(0, 0, checksum, False)

@@ -103,7 +103,9 @@ def require_own_memory(layers: Sequence[Any], others: Iterable[Tensor]) -> None:
     """In one process, updating a weight also moves whatever lies in its memory. Copies would drift apart."""
     model = modules_of(layers)
     by_storage = defaultdict(list)
-    unnamed = [(f"A tensor of shape {list(each.shape)}", each) for each in others]
+    # The older spectral_norm leaves such a tensor as `weight`, and replaces it before every forward.
+    replaced = {id(each.weight) for each in model.modules() if hasattr(each, "weight_orig")}
+    unnamed = [(f"A tensor of shape {list(each.shape)}", each) for each in others if id(each) not in replaced]
     for name, tensor in [*model.named_parameters(), *model.named_buffers(), *unnamed]:
         if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and not tensor.is_meta:
             by_storage[tensor.untyped_storage()].append((name, tensor))

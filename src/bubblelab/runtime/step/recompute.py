@@ -37,13 +37,14 @@ def snapshot(layers: nn.Module) -> Rerun:
     So dropout draws the same mask again, and BatchNorm's running statistics are updated only once.
     """
     state = RandomState.capture()
-    buffers = {name: buffer.clone() for name, buffer in layers.named_buffers()}
+    buffers = {name: each.clone() for name, each in layers.named_buffers() if not nn.parameter.is_lazy(each)}
 
     def rerun(value: Any) -> Any:
         old = dict(buffers)
         for name, buffer in layers.named_buffers():
-            if name in old and buffer.shape != old[name].shape and name not in layers.state_dict():
-                del old[name]  # a cache that has grown, and whose layer remembers the new length
+            # A lazy buffer has no earlier value. A cache that has grown must stay so, as its layer knows.
+            if name not in old or (buffer.shape != old[name].shape and name not in layers.state_dict()):
+                old[name] = buffer.clone()
         with kept_random_state():
             state.restore()
             return torch.func.functional_call(layers, old, (value,)) if old else layers(value)
