@@ -146,6 +146,18 @@ def test_a_stack_that_each_ranks_chunks_fill_and_empty_stops():
     stops("two chunks", down + up, *torch.randn(2, 16, 5), F.mse_loss, sized("zb_v"), per_microbatch=True)
 
 
+def test_a_shared_length_stops_when_a_forward_first_changes_it():
+    config = {"length": 3}
+    layers = [
+        Layer(lambda f, x: config.update(length=x.shape[1]) or f(x)),
+        Layer(lambda f, x: f(x) / config["length"]),
+    ]
+    with bl.Pipeline(layers, F.mse_loss, SCHEDULE) as pipeline:
+        pipeline.backward(*torch.randn(2, 8, 3, 5))
+        with pytest.raises(bl.MismatchError, match="a copy of its own"):
+            pipeline.backward(*torch.randn(2, 8, 2, 5))
+
+
 def test_a_counter_that_all_chunks_raise_is_no_fault():
     calls, x = Counter(), torch.randn(16, 5)
     layers = [Layer(lambda f, x: calls.update("F") or f(x)) for _ in range(4)]

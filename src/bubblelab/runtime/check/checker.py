@@ -35,6 +35,7 @@ class Checker:
         self.stated = divisor.stated_rule(self.options)
         self.counter = Counter(runner)
         self.probed: Probe | None = None
+        self.probed_sizes: set[int] = set()  # of a sample. A write of its length shows only with a second.
         self.has_predicted = False
         self.in_order = 0  # the most micro-batches that have been held against running them in turn
         self.verified: dict[tuple[Rule, frozenset], set] = defaultdict(set)  # the patterns, by kind of batch
@@ -47,8 +48,10 @@ class Checker:
     def terms(self, batches: Sequence[Batch]) -> list[Term]:
         """One for each micro-batch of these batches, which make one update together."""
         microbatches = [microbatch for batch in batches for microbatch in batch]
-        if self.options.check and self.probed is None:
+        size = microbatches[0].form.sample_size
+        if self.options.check and size not in self.probed_sizes and len(self.probed_sizes) < 2:
             self._probe(microbatches)
+            self.probed_sizes.add(size)
         is_cut = len(microbatches) > 1
         shares = self._shares(batches, microbatches) if is_cut else [Share(1.0)]
         only_order_matters = self.options.per_microbatch if is_cut else self.options.recompute
