@@ -158,10 +158,11 @@ def test_a_shared_length_stops_when_a_forward_first_changes_it():
             pipeline.backward(*torch.randn(2, 8, 2, 5))
 
 
-def test_a_counter_that_all_chunks_raise_is_no_fault():
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_counter_that_all_chunks_raise_is_no_fault(recompute):
     calls, x = Counter(), torch.randn(16, 5)
     layers = [Layer(lambda f, x: calls.update("F") or f(x)) for _ in range(4)]
-    assert_same(layers, x, x, F.mse_loss, sized("interleaved"))
+    assert_same(layers, x, x, F.mse_loss, sized("interleaved"), recompute=recompute)
 
 
 def test_a_cache_that_two_chunks_of_one_rank_fill_is_no_fault():

@@ -88,10 +88,10 @@ class ChunkWrites:
             for place, old in zip(places, before):
                 self.left[place.key][stage] = None if old == _marks(_items(place)) else checksums([place])[0]
 
-    def pass_over(self, held: list[Held]) -> None:
-        """What this rank leaves changed, as every rank does, is a counter or a generator."""
-        changed = {each.checksum for each in held if each.is_written}
-        self.passed_over = {key for key, left in self.left.items() if not changed.isdisjoint(left.values())}
+    def pass_over(self, changed: set[int]) -> None:
+        """What a step has left changed, as it has on every rank, is a counter. These are its checksums."""
+        places = chain(*self.places.values()) if changed else []
+        self.passed_over = {place.key for place in places if checksums([place])[0] in changed}
 
     def unlike(self) -> list[str]:
         """The places that the chunks' latest forwards wrote, and not all alike."""

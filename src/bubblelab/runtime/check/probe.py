@@ -82,6 +82,7 @@ def _watch(
         with watcher if noiseless or watcher.watched else nullcontext(), WholeDerivatives():
             watched = step(recorder)
         after = checksums(model.shared)
+        writes.pass_over({new for old, new in zip(before, after) if new != old})
         met_noise = random_state.has_moved()
     runner.moving_buffers = [name for name, buffer, version in buffers if buffer._version != version]
     outputs = list(watched.outputs.values())
@@ -99,7 +100,6 @@ def _watch(
         Held(name_of(place), new, new != old, runner.holders[place.key])
         for place, old, new in zip(model.shared, before, after)
     ]
-    writes.pass_over(held)
     rewritten = [name for name, each, version in copied if each._version != version and each.requires_grad]
 
     all_gather = runner.part.channel.all_gather
