@@ -35,14 +35,15 @@ def format_table(trace: TraceData) -> str:
 
 
 def parse_table(text: str, file: str) -> list[Entry]:
-    sheet = read_sheet(text, file, lambda cells: len(_units(cells).keys() & COLUMNS))
-    header, units = sheet.line, _units(sheet.headings)
+    sheet = read_sheet(text, file, lambda cells: len(dict(map(_heading, cells)).keys() & COLUMNS))
+    header, headings = sheet.line, [_heading(cell) for cell in sheet.headings]
+    columns = [column for column, _ in headings]
+    units = {column: unit for column, unit in headings if column}
     if not units.keys() >= set(COLUMNS):
         raise ValueError(
             f"{file}, line {header}: a trace's header has the columns {','.join(COLUMNS)}; got "
             f"{sheet.delimiter.join(sheet.headings)[:60]!r}. A time's heading may end in s, ms, us or ns."
         )
-    columns = [next(iter(_units([heading])), "") for heading in sheet.headings]
     if len(units) < sum(map(bool, columns)):
         raise ValueError(f"{file}, line {header}: a column is there twice; keep one of each.")
     start, end = units["start"], units["end"]
@@ -62,10 +63,10 @@ def parse_table(text: str, file: str) -> list[Entry]:
     return entries
 
 
-def _units(headings: list[str]) -> dict[str, str]:
-    """For each column that these name, the unit in its heading."""
-    matches = (HEADING.fullmatch(heading.casefold()) for heading in headings)
-    return {match[1]: match[2] for match in matches if match}
+def _heading(cell: str) -> tuple[str, str]:
+    """The column that it names, and its unit. Both are empty for a column that is not read."""
+    match = HEADING.fullmatch(cell.casefold())
+    return (match[1], match[2]) if match else ("", "")
 
 
 def _rows(sheet: Sheet, columns: list[str], file: str) -> Iterator[tuple[str, Row]]:

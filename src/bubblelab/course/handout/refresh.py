@@ -66,10 +66,12 @@ def refresh(folder: Path, beside: bool = False) -> Outcome:
 
 def _refresh_manual(folder: Path, origins: Origins) -> None:
     """The lessons link to these pages. One that the learner has written in stays."""
-    for page in materials.manual_pages():
+    pages = materials.manual_pages()
+    copied = {each.resolve() for each in [*pages, *materials.all_notebooks()]}
+    for page in pages:
         name = page.relative_to(MATERIALS).as_posix()
         target = folder / name
-        content = _with_live_links(page).encode()
+        content = _with_live_links(page, copied).encode()
         newest = hashlib.sha256(content).hexdigest()
         theirs = hashlib.sha256(target.read_bytes()).hexdigest() if target.is_file() else None
         is_outdated = theirs is not None and theirs == origins.get(name) and theirs != newest
@@ -78,8 +80,7 @@ def _refresh_manual(folder: Path, origins: Origins) -> None:
             origins[name] = newest
 
 
-def _with_live_links(page: Path) -> str:
-    copied = {each.resolve() for each in [*materials.manual_pages(), *materials.all_notebooks()]}
+def _with_live_links(page: Path, copied: set[Path]) -> str:
     text = page.read_text(encoding="utf-8")
     return unlinked(text, lambda file: (page.parent / file).resolve() not in copied)
 

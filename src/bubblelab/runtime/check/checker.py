@@ -112,19 +112,25 @@ class Checker:
         self.last = None
         if self.compares:
             kind, pattern = _kind_of(microbatches), self._pattern(batches)
-            rules = divisor.likely_rules(self.table)
-            if self.stated:
-                rules = [self.stated, *(rule for rule in rules if rule == Rule(STATED, at_least_one=True))]
             trials = self.verified.items()
-            known = next((rule for (rule, of), covered in trials if kind <= of and pattern <= covered), None)
-            found = known or self._find_rule(microbatches, rules)
-            self.rule = found or rules[0]
-            if not found:  # the next batch will be tried
-                return self.rule.shares(self.table)
-            if not known:
+            found = next((rule for (rule, of), covered in trials if kind <= of and pattern <= covered), None)
+            if not found:
+                rules = self._rules_to_try()
+                found = self._find_rule(microbatches, rules)
+                if not found:  # the next batch will be tried
+                    self.rule = rules[0]
+                    return self.rule.shares(self.table)
                 self.verified[found, kind] |= pattern
+            self.rule = found
         self.last = question, self.rule.shares(self.table)
         return self.last[1]
+
+    def _rules_to_try(self) -> list[Rule]:
+        likely = divisor.likely_rules(self.table)
+        if not self.stated:
+            return likely
+        at_least_one = Rule(STATED, at_least_one=True)
+        return [self.stated, at_least_one] if at_least_one in likely else [self.stated]
 
     def _pattern(self, batches: Sequence[Batch]) -> set:
         """A trial is due if the counts vary in a way that none has covered for this kind of batch."""

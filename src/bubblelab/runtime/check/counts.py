@@ -10,6 +10,7 @@
 import math
 import zlib
 from collections.abc import Mapping
+from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -69,9 +70,9 @@ class CountingMode(TorchFunctionMode):
             for number, tensor in enumerate(flatten(value)[1]):
                 self.origins[id(tensor)] = Origin(tensor, 2 * number + is_output + 1, is_output)
 
-    @property
+    @cached_property
     def branch(self) -> Counts:
-        """A count of 1, whose name tells this way through the loss from another task's."""
+        """After the block: a count of 1, whose name tells this way through the loss from another task's."""
         return {Name(BRANCH, zlib.crc32(str(sorted(self.calls)).encode())): 1}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -132,10 +132,10 @@ class Trial:
         verdict = Verdict(rule, sizes[where], only_scalars=not any(have_samples))
         if verdict.size <= self._tolerance:
             return verdict
-        samples = sum(len(each.samples) for each in self.microbatches)
         if self._is_uncut:
             error = mismatch.order_matters(verdict.size, where)
         else:
+            samples = sum(len(each.samples) for each in self.microbatches)
             cause = self._cause(where, sizes["the loss"], apart, whole)
             error = mismatch.differs(verdict.size, where, samples, *cause)
         return verdict._replace(error=error, is_random=whole.is_random)
