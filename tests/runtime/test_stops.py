@@ -139,6 +139,13 @@ def test_state_that_two_chunks_of_one_rank_share_stops(name):
     stops("two chunks", layers, *torch.randn(2, 16, 5), loss_fn, sized("zb_v"), per_microbatch=True)
 
 
+@pytest.mark.parametrize("schedule", [SCHEDULE, sized("zb_v")])
+def test_the_attribute_that_a_reused_block_writes_is_named(schedule):
+    block = Layer(lambda f, x: setattr(f, "attention", f(x).softmax(-1)) or f.attention * x)
+    layers = [block, *mlp(2), block]
+    stops("the attribute `attention` of a Linear", layers, *torch.randn(2, 16, 5), F.mse_loss, schedule)
+
+
 def test_a_stack_that_each_ranks_chunks_fill_and_empty_stops():
     skips = []
     down = [Layer(lambda f, x: skips.append(x.detach()) or f(x)) for _ in range(2)]

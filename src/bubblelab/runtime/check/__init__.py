@@ -6,8 +6,8 @@ checker.py         the way in: it gives each micro-batch its weight, and decides
 counts.py          what a loss counts in one micro-batch, such as its real tokens
 tables.py          every micro-batch's counts: before the step, and those that only the step shows
 divisor.py         which count the loss divides by, and the weights that follow
-probe.py           one micro-batch, watched; it finds what no weights could mend
-crossings.py       what the probe looks for at the cuts, such as state that two stages share
+probe.py           one micro-batch, watched; it finds what no weights could mend:
+                   shared_state.py, strays.py and derivatives.py
 trial.py           some micro-batches run together and then apart, and the two results compared
 runs.py            how both run, on copies (copies.py), with rounding and noise held down (noiseless.py)
 equal_weights.py   the same promise for `bl.to_pytorch`

@@ -21,11 +21,22 @@ from ..shipping.classes import name_alike
 from ..shipping.in_process import Loan, is_imported, lend
 from ..shipping.parcels import Change, Parcel, make_parcel, parcel_of_resets
 from ..shipping.pickling import pickling_errors
-from ..shipping.places import GONE, Contents, Definitions, Found, Holders, Key, Place, TensorPlace, Variable
+from ..shipping.places import (
+    GONE,
+    Contents,
+    Definitions,
+    Found,
+    Holders,
+    Key,
+    Place,
+    TensorPlace,
+    Variable,
+    version_of,
+)
 from ..shipping.search import find_places
 from ..shipping.users_code import users_classes
 from .data_writes import counter_of
-from .outdated import add_hooks, load_counts, version_of
+from .outdated import add_hooks, load_counts
 from .resets import Resets
 
 SAMPLED = 2**12  # numbers of each tensor, at least. Reading them all would take longer than a step on GPUs.

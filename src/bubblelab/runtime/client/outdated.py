@@ -13,9 +13,10 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, finalize, ref
 
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ..shipping.places import version_of
 from .snapshots import Snapshots
 from .users_line import users_line
 
@@ -133,13 +134,6 @@ def _ahead_of(module: Any) -> list[tuple[Outdated, nn.Module]]:
 
 def _writes(module: nn.Module) -> int:
     return sum(map(version_of, module.parameters(recurse=False)))
-
-
-def version_of(tensor: Tensor) -> int:
-    try:
-        return tensor._version
-    except (RuntimeError, ValueError):  # it is lazy, or was made in inference mode
-        return 0
 
 
 def _note_read(module: Any) -> None:

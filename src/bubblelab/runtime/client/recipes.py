@@ -18,7 +18,7 @@ from ..options import Layer, Options
 from ..shipping.containers import flatten
 from ..shipping.parcels import Change, Parcel, make_parcel
 from ..shipping.pickling import pickling_errors
-from ..shipping.places import CODE, Place, TensorPlace, Variable
+from ..shipping.places import CODE, Place, TensorPlace, Variable, items_in
 from ..shipping.search import find_places
 from ..training.placement import modules_of
 from ..training.rank import Layout
@@ -70,9 +70,7 @@ def changes_since(values: dict[Place, Any]) -> tuple[list[Change], list[Change]]
 
 
 def _ids(place: Place, value: Any) -> list[int]:
-    if isinstance(place, Variable):
-        return [id(value)]
-    return list(map(id, value.values() if isinstance(value, dict) else value))
+    return list(map(id, items_in(place, value)))
 
 
 def is_data_or_model(value: Any) -> bool:

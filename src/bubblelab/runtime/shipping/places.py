@@ -171,5 +171,20 @@ class Found(NamedTuple):
     names: frozenset[str] = frozenset()  # whatever may name an attribute in them
 
 
+def items_in(place: Place, value: Any) -> list[Any]:
+    """The objects that make up a value from `place.get()`. A write puts another in the place of one."""
+    if not isinstance(place, Contents):
+        return [value]
+    return list(value.values()) if isinstance(value, dict) else value
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It counts the writes in place."""
+    try:
+        return tensor._version
+    except (RuntimeError, ValueError):  # it is lazy, or was made in inference mode
+        return 0
+
+
 def cells_of(function: FunctionType) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
