@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -64,6 +65,25 @@ def test_a_killed_rank_is_named():
     error = failure(lambda rank, size: os.kill(os.getpid(), signal.SIGKILL) if rank else dist.barrier())
     assert (error.rank, error.kind) == (1, "killed")
     assert "SIGKILL" in str(error)
+
+
+def test_a_killed_rank_is_named_though_a_child_that_it_forked_lives():
+    def work(rank, world_size):
+        multiprocessing.get_context("fork").Process(target=time.sleep, args=[600]).start()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    assert failure(work, 1, timeout=30).kind == "killed"
+
+
+def test_a_rank_starts_processes_as_its_caller_would_so_a_loader_takes_a_cells_data_set():
+    class Numbers(list):
+        pass
+
+    def work(rank, world_size):
+        loader = torch.utils.data.DataLoader(Numbers(range(4)), num_workers=1)
+        return multiprocessing.get_start_method(), int(sum(loader))
+
+    assert bl.launch(work, 1) == [(multiprocessing.get_all_start_methods()[0], 6)]
 
 
 def test_a_deadlock_says_who_waits_for_whom_and_where(monkeypatch):

@@ -54,7 +54,11 @@ class Job(NamedTuple):
 def serve(pipe: Connection, side_pipe: Connection) -> None:
     # Ctrl-C then reaches only the parent, and one signal ends this rank and its children.
     os.setpgid(0, 0)
-    multiprocessing.current_process().daemon = False  # a DataLoader may start workers of its own
+    # A DataLoader may start workers of its own, in the usual way. They must not hide this one's death.
+    multiprocessing.current_process().daemon = False
+    multiprocessing.set_start_method(None, force=True)
+    for each in (pipe, side_pipe):
+        os.register_at_fork(after_in_child=each.close)
     with suppress(EOFError, ConnectionError):  # the parent has gone
         _Server(pipe, side_pipe).serve()
 
