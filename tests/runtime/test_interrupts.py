@@ -143,6 +143,8 @@ def test_a_termination_of_every_process_of_the_job_keeps_the_update(start, tmp_p
 BETWEEN_CALLS = """
 import gc, signal
 
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+
 def trained(steps):
     p = bl.Pipeline([Shift(False), Shift(False)], lambda o, t: -o.mean(), bl.schedule("1f1b", 2, 2), sgd)
     p.fit([(torch.ones(2), torch.ones(2))] * steps, progress=False)
@@ -157,8 +159,9 @@ signal.raise_signal(signal.SIGTERM)
 
 
 @pytest.mark.slow
-def test_a_termination_between_calls_keeps_a_run_that_has_no_with_block(start, tmp_path):
-    (tmp_path / "open.py").write_text(TRAIN.partition("with bl.")[0] + BETWEEN_CALLS)
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_termination_between_calls_keeps_a_run_that_has_no_with_block(name, start, tmp_path):
+    (tmp_path / "open.py").write_text(TRAIN.partition("with bl.")[0] + BETWEEN_CALLS.replace("SIGTERM", name))
     assert start("open.py").wait(PATIENCE) == 1
     assert saved_biases(tmp_path) == {"0.bias": 3, "1.bias": 3}
     (folder,) = tmp_path.glob("bubblelab-*")

@@ -18,7 +18,11 @@ from ..processes.worker import NOTICES
 
 # PyTorch's handler for SIGCHLD raises an error when a DataLoader's worker has been ended.
 PUT_OFF = [each for each in signal.Signals if each in NOTICES or each.name == "SIGCHLD"]
-GRACE_SECONDS = 10  # after SIGTERM, for a script's other threads to end
+# Slurm and Docker send the first, as torchrun does if a process fails. A lost ssh connection sends the other.
+ENDINGS = [each for each in NOTICES if each.name in ("SIGTERM", "SIGHUP")]
+GRACE_SECONDS = 10  # after one of those, for a script's other threads to end
+
+Handler = Callable[[int, FrameType | None], object] | signal.Handlers
 
 
 class Terminated(BaseException):
@@ -30,7 +34,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self._pending = False
-        self._terminated = False
+        self._terminated_by = ""  # the signal's name
         self._deferring = False
         self._guards: dict[object, Callable[[Terminated], None] | None] = {}  # by `on_termination` block
         self._usual_handler: Callable[[int, FrameType | None], object] = signal.default_int_handler
@@ -74,13 +78,13 @@ class Interrupts:
 
     @contextmanager
     def on_termination(self, save: Callable[[Terminated], None] | None = None) -> Iterator[None]:
-        """Make an error of SIGTERM. Slurm and Docker send it, as torchrun does if a process fails.
+        """Make an error of a signal that would end the process at once.
 
         Each pipeline that trains keeps such a block open, so they may end in any order. `save` is called
         before the error is raised, since a script that waits for its threads may never come to its end.
         """
-        if _in_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, self._note_termination)
+        if _in_main_thread():
+            _replace_ending(signal.SIG_DFL, self._note_termination)
         guard = object()
         self._guards[guard] = save
         try:
@@ -91,8 +95,7 @@ class Interrupts:
                 self.let_terminate()
 
     def let_terminate(self) -> None:
-        if signal.getsignal(signal.SIGTERM) == self._note_termination:  # or the script has set its own
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        _replace_ending(self._note_termination, signal.SIG_DFL)
 
     @contextmanager
     def handlers_put_off(self, ours_too: bool = False) -> Iterator[None]:
@@ -120,16 +123,17 @@ class Interrupts:
         """A process that lingers is soon killed. So only a call, or saving after an error, goes on."""
         signal.signal(signal.SIGCHLD, lambda number, frame: None)  # its children may have been sent it too
         self._pending = True
-        self._terminated = not world_size()  # torchrun's processes all stop alike, with an interrupt
+        if not world_size():  # torchrun's processes all stop alike, with an interrupt
+            self._terminated_by = signal.Signals(number).name
         if not self._deferring and sys.exception() is None:
             self.raise_pending()
 
     def raise_pending(self) -> None:
         if self._pending:
             self._pending = False
-            if self._terminated:
-                self._terminated = False
-                error = Terminated("This process was sent SIGTERM.")
+            if self._terminated_by:
+                error = Terminated(f"This process was sent {self._terminated_by}.")
+                self._terminated_by = ""
                 for save in filter(None, list(self._guards.values())):
                     save(error)
                 threading.Thread(target=_end_with_the_main_thread, daemon=True).start()
@@ -145,6 +149,13 @@ if sys.platform != "win32":
 def _in_main_thread() -> bool:
     """Python gives signals to no other."""
     return threading.current_thread() is threading.main_thread()
+
+
+def _replace_ending(old: Handler, new: Handler) -> None:
+    """A script's own handler stays, as does nohup's choice to ignore a signal."""
+    for number in ENDINGS:
+        if signal.getsignal(number) == old:
+            signal.signal(number, new)
 
 
 def _end_with_the_main_thread() -> None:
