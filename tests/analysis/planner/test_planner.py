@@ -83,6 +83,8 @@ def test_the_layouts_behave_as_a_list():
     assert found.layouts == whole == pickle.loads(pickle.dumps(found)).layouts
     with pytest.raises(IndexError):
         found.layouts[len(whole)]
+    with pytest.raises(ValueError, match=f"has {len(whole)} layouts"):
+        found.megatron_flags(len(whole))
 
 
 def test_zero_3_is_level_on_a_fast_network_and_far_behind_on_a_slow_one():

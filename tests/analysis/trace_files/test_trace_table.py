@@ -63,6 +63,7 @@ SPREADSHEETS = {
     "a title and blank rows": f"sep=,\nStep 29,,,\n,,,\n{TEXT},,,\n# the end\n",
     "thousands": with_times(lambda time: f'"{1000 * time:,.1f}"').replace("start,end", "start (ms),end_ms"),
     "a column of units": with_times(lambda t: str(1000 * t)).replace("\n", ",ms\n").replace("d,ms", "d,Unit"),
+    "a unit in the title too": "Forwards of 40 ms\n" + TEXT.replace("start,end", "start (s),end (s)"),
     "a unit in words": with_times(lambda t: str(1000 * t)).replace("t,end", "t_msec,end (milliseconds)"),
 }
 
@@ -92,6 +93,7 @@ def test_a_spreadsheets_file_reads_the_same(form, encoding, load):
         ("end\n", "end\n,,ms,ms\n", "line 2: .* a unit goes in the headings"),
         ("start", "begin", "line 1: a trace's header"),
         ("start", "start (ms)", "only one of start and end has a unit"),
+        ("rank,", "Step 29\n# times in µs\nrank,", "line 2: this says μs, but the headings have no unit"),
         ("end", "end,unit", "line 2: there is no unit"),
     ],
 )

@@ -140,7 +140,7 @@ class Plan:
         try:
             return self.layouts[int(choice)]
         except IndexError:
-            raise IndexError(
+            raise ValueError(
                 self.reason or f"This plan has {len(self.layouts)} layouts; got {choice}."
             ) from None
 

@@ -52,7 +52,7 @@ def read_runs(path: Path) -> list[Run]:
     sheet = read_sheet(read_text(path, MAX_BYTES), str(path), lambda cells: len({*_names(cells)} & {*NEEDED}))
     columns = _names(sheet.headings)
     if missing := [name for name in NEEDED if name not in columns]:
-        raise ValueError(f"{path} has no column {', '.join(missing)}; its first line must name the columns.")
+        raise ValueError(f"{path} has no column {', '.join(missing)} among the headings in row {sheet.line}.")
     if twice := [name for name in columns if name and columns.count(name) > 1]:
         raise ValueError(f"{path} has two columns called {twice[0]}.")
     filled = list(sheet.rows)

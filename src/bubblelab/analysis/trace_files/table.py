@@ -49,6 +49,8 @@ def parse_table(text: str, file: str) -> list[Entry]:
     start, end = units["start"], units["end"]
     if "unit" not in columns and not (start and end) and PER_SECOND[start] != PER_SECOND[end]:
         raise ValueError(f"{file}, line {header}: only one of start and end has a unit; give it in both.")
+    if "unit" not in columns and not (start or end):
+        _refuse_a_unit_in_the_title(text.split("\n", header)[: header - 1], file)
     rows = dict(_rows(sheet, columns, file))
     if not rows:
         raise ValueError(f"{file}, line {header}: there are no actions below the header.")
@@ -61,6 +63,16 @@ def parse_table(text: str, file: str) -> list[Entry]:
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
     return entries
+
+
+def _refuse_a_unit_in_the_title(lines: list[str], file: str) -> None:
+    for number, line in enumerate(lines, start=1):
+        for word in re.findall(r"[^\W\d_]+", line.casefold()):
+            if PER_SECOND.get(word, 1) != 1:
+                raise ValueError(
+                    f"{file}, line {number}: this says {word}, but the headings have no unit, which means "
+                    f"seconds. Put it in both, as in start ({word}) or start (s)."
+                )
 
 
 def _heading(cell: str) -> tuple[str, str]:
