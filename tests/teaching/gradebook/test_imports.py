@@ -195,6 +195,7 @@ def test_one_download_may_be_graded_with_each_sections_roster_in_turn():
     for other in ",Two,", ",One,":
         grade(files, roster="".join(line for line in CANVAS.splitlines(True) if other not in line))
     assert table("grades-canvas.csv", "ID", "Lab 3: 1F1B (77)")[1:] == [("4101", "1"), ("4103", "3")]
+    assert {("s001", "", ""), ("s003", "", "")} <= set(table("grades.csv", "id", "regrade", "notes"))
 
 
 def test_a_roster_with_none_of_a_labs_students_takes_none_from_its_import():

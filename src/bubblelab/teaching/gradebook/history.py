@@ -31,9 +31,18 @@ def merged(earlier: list[History], batch: list[Row], roster: Roster, typed: Type
         if earlier and row.status == "missing" and row.grade.lab is None:
             continue  # the batch has no lab to be missing
         same = [place for place, history in kept.items() if _is_regraded_by(history[-1], row)]
+        if len(same) == 1 and _is_another_sections(row, kept[same[0]][-1]):
+            continue
         before = [each for place in same for each in kept.pop(place)]
         changed[min(same, default=end)] = _with(row, before, typed) if before else [row]
     return [history for _, history in sorted((kept | changed).items())]
+
+
+def _is_another_sections(new: Row, old: Row) -> bool:
+    """One download may be graded with each section's roster in turn. Its other files then bring no news."""
+    is_settled = old.has_mark and not old.has_left and new.counted == old.counted
+    is_marked_alike = not _other_marking(old.grade, new.grade.part_marks, new.grade.own_checks)
+    return new.unmatched and is_settled and is_marked_alike and new.grade.total == old.grade.total
 
 
 def _if_left_behind(row: Row, batch: list[Row]) -> Row:
