@@ -169,6 +169,7 @@ WRONG = {
             ),
             "1F1B's step",
         ),
+        (one_number_changed("forecast_split", 0, lambda job, right: right / 1000), "in seconds"),
         (one_number_changed("forecast_split", 1, lambda job, _: work(job)), "work alone"),
         (
             one_number_changed("forecast_split", 2, lambda job, _: job["stages"] * job["held_mb"]),

@@ -106,6 +106,7 @@ def test_results_outlast_a_restart_and_check_all_needs_only_the_set_up_cell(fold
 
         shown = kernel.text("lab.check_all()")
         assert "20 / 20" in shown and f"The kernel has other code for {FIRST}." in shown
+        assert shown.startswith("These are the points")
         assert read_progress(folder, 3).next_exercise == FIRST
 
         notebook = nbformat.read(folder / "mine.ipynb", as_version=4)

@@ -109,6 +109,11 @@ def test_the_formula_stays_the_lessons_below_its_range_and_says_so():
     assert row(explorer, "bubble") == ["55.6%", "60.0%"]
 
 
+@pytest.mark.parametrize(("backward", "span"), [(1, "8.6%"), (2, "0.0%"), (3, "4.5%")])
+def test_it_shows_the_span_bubble_that_lesson_6_asks_about(backward, span):
+    assert row(bl.explore("zb_h2", backward=backward), "span") == [span]
+
+
 def test_a_schedule_fixes_the_size_of_what_it_is_compared_with():
     explorer = bl.explore(bl.Schedule(forwards_first(2, 70)), "gpipe")
     assert sliders(explorer) == ["backward", "link"]

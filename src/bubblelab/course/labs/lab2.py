@@ -213,7 +213,8 @@ def check_waves(attempt: Attempt, stages: int, microbatches: int, limit: int) ->
     made = expect.schedule(attempt.call(stages, microbatches, limit), stages, microbatches)
     trace = orders.within(made, [limit] * stages, "A backward must come first.")
     budget = 3 * (microbatches + math.ceil(microbatches / limit) * (stages - 1))
-    orders.in_time(trace, budget, "Does the pipeline run empty more often than it must?")
+    advice = "Does the pipeline run empty more often than it must, or a rank wait for each gradient in turn?"
+    orders.in_time(trace, budget, advice)
 
 
 EXERCISES = [

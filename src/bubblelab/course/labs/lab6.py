@@ -94,7 +94,10 @@ def check_forecast(
     names = ("ZB-H1's step", "ZB-H2's longest span", "The last rank's peak")
     step, span, peak = expect.numbers(attempt.call(), *names)
 
-    mistakes = {"That is 1F1B's step, in which a gradient waits for each W.": plain.makespan}
+    mistakes = {
+        "That is 1F1B's step, in which a gradient waits for each W.": plain.makespan,
+        "That is in seconds. Give milliseconds.": h1.makespan / 1000,
+    }
     expect.near(step, h1.makespan, names[0], mistakes, "Add a rank's idle time to its work.")
     mistakes = {"That is the work alone. With so short a W, gaps remain.": h2.busy[0]}
     expect.near(span, _span(h2), names[1], mistakes, "Twice the lag puts twice the Ws into the gaps.")
@@ -285,7 +288,7 @@ def plot_on_frontier(cases: list[Case], attempt: Attempt) -> None:
     ax = fig.add_subplot()
     ax.plot(caps, best, "-", label="frontier")
     ax.plot(caps, yours, "o", label="yours")
-    ax.set(xlabel="rank 0's cap on activations", ylabel="span bubble (%)", ylim=(0, None))
+    ax.set(xlabel="rank 0's cap on activations", ylabel="span bubble (%)", xticks=caps, ylim=(0, None))
     ax.set_title(
         "S = {stages}, M = {microbatches}, (F, I, W) = {times}: simulated".format(**cases[0]), loc="left"
     )

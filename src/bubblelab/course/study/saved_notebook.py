@@ -53,16 +53,17 @@ def mark_as_saved(path: Path, scorecard: Scorecard, seed: int, timeout: float) -
             scorecard.forget(mark.name)
         else:
             scorecard.record(mark.name, Result(mark.passed, seed, prints))
+    if unsaved:
+        print(
+            f"These are the points of {path.name} as it was last saved. The kernel has other code for "
+            f"{', '.join(unsaved)}.\nIf that code is the newer, save the notebook and run this cell again.\n"
+        )
+    for mark in report.marks:
         if not mark.passed:
             print(f"{mark.message}\n")
     if report.regrade:
         print(*report.notes, "", sep="\n")
     print_points([(mark.name, int(mark.points), mark.possible, _verdict(mark)) for mark in report.marks])
-    if unsaved:
-        print(
-            f"\nThese are the points of {path.name} as it was last saved. The kernel has other code for "
-            f"{', '.join(unsaved)}.\nIf that code is the newer, save the notebook and run this cell again."
-        )
 
 
 def _kernel_differs(name: str, prints: dict[str, str] | None, namespace: Namespace) -> bool:

@@ -29,9 +29,11 @@ def figures_table(outcomes: Sequence[Outcome], panels: Collection[str]) -> Json:
     steps = [outcome.simulated for outcome in outcomes]
     measured = [f"{outcome.measured.bubble:.1%}" if outcome.measured else "" for outcome in outcomes]
     rows = {"makespan": ("step, simulated (time units)", [f"{round(step.makespan, 2):g}" for step in steps])}
-    if "bubble" in panels:
+    if "bubble" in panels and any(outcome.formula(1) is not None for outcome in outcomes):
         rows["formula"] = "bubble, formula (free links)", [_formula(outcome) for outcome in outcomes]
     rows["bubble"] = "bubble, simulated", [f"{step.bubble:.1%}" for step in steps]
+    if (spans := [f"{step.span_bubble:.1%}" for step in steps]) != rows["bubble"][1]:
+        rows["span"] = "span bubble, simulated", spans
     if any(measured):
         rows["measured"] = "bubble, measured with paced compute", measured
     if "memory" in panels:
