@@ -98,3 +98,14 @@ def test_a_failed_group_is_dropped_and_the_weights_outlast_the_block(tmp_path, m
     for file in folder.glob("weights-*.pt"):
         model.load_state_dict(torch.load(file), strict=False)
     assert_close(model.state_dict(), expected)
+
+
+def test_an_error_in_a_short_last_batch_points_to_its_lone_sample():
+    def squeezed(out, y):
+        return F.binary_cross_entropy_with_logits(out.squeeze(), y)
+
+    batches = [(torch.randn(size, 5), torch.rand(size)) for size in (16, 6)]
+    with bl.Pipeline([nn.Linear(5, 5), nn.Linear(5, 1)], squeezed, sized("1f1b"), ADAM) as pipeline:
+        with pytest.raises(bl.WorkerError, match=r"has one sample, whose dimension a squeeze\(\)"):
+            pipeline.fit(batches, progress=False)
+        assert pipeline.step(*batches[0]).loss > 0

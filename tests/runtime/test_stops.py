@@ -6,6 +6,7 @@ import random
 import threading
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -153,23 +154,68 @@ def test_a_stack_that_each_ranks_chunks_fill_and_empty_stops():
     stops("two chunks", down + up, *torch.randn(2, 16, 5), F.mse_loss, sized("zb_v"), per_microbatch=True)
 
 
-def test_a_shared_length_stops_when_a_forward_first_changes_it():
-    config = {"length": 3}
+@pytest.mark.parametrize("length", [3, 300])  # Python keeps one object for a small number alone
+def test_a_shared_length_stops_when_a_forward_first_changes_it(length):
+    config = {"length": length}
     layers = [
         Layer(lambda f, x: config.update(length=x.shape[1]) or f(x)),
         Layer(lambda f, x: f(x) / config["length"]),
     ]
     with bl.Pipeline(layers, F.mse_loss, SCHEDULE) as pipeline:
-        pipeline.backward(*torch.randn(2, 8, 3, 5))
+        pipeline.backward(*torch.randn(2, 8, length, 5))
         with pytest.raises(bl.MismatchError, match="a copy of its own"):
             pipeline.backward(*torch.randn(2, 8, 2, 5))
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_counter_that_all_chunks_raise_is_no_fault(recompute):
-    calls, x = Counter(), torch.randn(16, 5)
-    layers = [Layer(lambda f, x: calls.update("F") or f(x)) for _ in range(4)]
-    assert_same(layers, x, x, F.mse_loss, sized("interleaved"), recompute=recompute)
+@pytest.mark.parametrize(
+    ("call", "options"),
+    [
+        ("step", {}),
+        ("predict", {}),
+        pytest.param("evaluate", {}, marks=pytest.mark.slow),
+        pytest.param("step", {"schedule": sized("zb_v")}, marks=pytest.mark.slow),
+        pytest.param("step", {"replicas": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_shared_mask_stops_when_one_microbatch_first_has_padding(call, options):
+    context, x = SimpleNamespace(keep=None), torch.randn(16, 5)
+    first = Layer(lambda f, x: setattr(context, "keep", None if x.all() else x != 0) or f(x))
+    last = Layer(lambda f, x: f(x) if context.keep is None else f(x) * context.keep)
+    options = {"schedule": SCHEDULE, "optimizer": SGD} | options
+    with bl.Pipeline([first, *mlp(2), last], F.mse_loss, **options) as pipeline:
+        run = pipeline.predict if call == "predict" else lambda x: getattr(pipeline, call)(x, x)
+        run(x)
+        before, x[9, 3:] = pipeline.state_dict(), 0
+        for _ in range(2):
+            with pytest.raises(bl.MismatchError, match="writes to (`context`|the attribute `keep`)"):
+                run(x)
+        assert_close(pipeline.state_dict(), before, tolerance=0)
+
+
+@pytest.mark.parametrize(("name", "recompute"), [("1f1b", False), ("interleaved", False), ("zb_v", True)])
+def test_a_counter_that_all_layers_raise_stops_since_each_rank_would_count_only_its_own(name, recompute):
+    calls = Counter()
+    layers = [Layer(lambda f, x: calls.update("F") or f(x) * (calls["F"] < 48)) for _ in range(4)]
+    stops("writes to `calls`", layers, *torch.randn(2, 16, 5), F.mse_loss, sized(name), recompute=recompute)
+
+
+def test_a_shared_cache_that_grows_is_probed_once_and_is_no_fault(capsys):
+    cache = {}
+
+    def scaled(f, x):
+        print("F")
+        if x.shape[1] not in cache:
+            cache[x.shape[1]] = torch.arange(x.shape[1])[:, None]
+        return f(x) * cache[x.shape[1]]
+
+    layers, forwards, losses = [Layer(scaled), Layer(scaled)], [], []
+    batches = [torch.randn(8, length, 5) for length in (7, 8, 9, 10)]
+    with bl.Pipeline(layers, F.mse_loss, SCHEDULE) as pipeline:
+        for x in batches:
+            losses.append(pipeline.backward(x, x).loss)
+            forwards.append(capsys.readouterr().out.count("F"))
+    assert forwards[1:] == [2 * SCHEDULE.microbatches] * 3
+    assert losses == pytest.approx([F.mse_loss(nn.Sequential(*layers)(x), x).item() for x in batches])
 
 
 def test_a_cache_that_two_chunks_of_one_rank_fill_is_no_fault():

@@ -5,7 +5,8 @@ Every process has a Checker, and all make the same calls at the same time.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from ..batches.microbatches import Microbatch
@@ -13,6 +14,7 @@ from ..step.loss import Term
 from . import divisor
 from .counts import BRANCH
 from .divisor import ONE, SAMPLES, STATED, Pair, Rule, Share, Table
+from .late_writes import LateWrites
 from .probe import Probe, probe
 from .runs import Runner
 from .tables import Counter
@@ -35,7 +37,7 @@ class Checker:
         self.stated = divisor.stated_rule(self.options)
         self.counter = Counter(runner)
         self.probed: Probe | None = None
-        self.probed_sizes: set[int] = set()  # of a sample. A write of its length shows only with a second.
+        self.late_writes: LateWrites | None = None  # if any stages share anything
         self.has_predicted = False
         self.in_order = 0  # the most micro-batches that have been held against running them in turn
         self.verified: dict[tuple[Rule, frozenset], set] = defaultdict(set)  # the patterns, by kind of batch
@@ -48,10 +50,8 @@ class Checker:
     def terms(self, batches: Sequence[Batch]) -> list[Term]:
         """One for each micro-batch of these batches, which make one update together."""
         microbatches = [microbatch for batch in batches for microbatch in batch]
-        size = microbatches[0].form.sample_size
-        if self.options.check and size not in self.probed_sizes and len(self.probed_sizes) < 2:
+        if self.options.check and not self.probed:
             self._probe(microbatches)
-            self.probed_sizes.add(size)
         is_cut = len(microbatches) > 1
         shares = self._shares(batches, microbatches) if is_cut else [Share(1.0)]
         only_order_matters = self.options.per_microbatch if is_cut else self.options.recompute
@@ -65,8 +65,24 @@ class Checker:
         self.counter.late.clear()
         return [share.term(partial(self.counter.counting_loss, m)) for m, share in enumerate(shares)]
 
+    @contextmanager
+    def around_forward(self, first: int, stage: int, microbatch: int) -> Iterator[None]:
+        """In the real step, whose micro-batch 0 is number `first` of the call."""
+        number = first + microbatch
+        with self.counter.counting_layers(number, stage) if self.counts_layers else nullcontext():
+            yield
+        if self.late_writes:
+            self.late_writes.after_forward(number)
+
+    def review_writes(self, microbatches: Batch, terms: Sequence[Term] = ()) -> None:
+        """After the step. With no `terms`, there was no loss."""
+        if self.late_writes:
+            self.late_writes.review(microbatches, terms)
+
     def review(self, batches: Sequence[Batch], terms: Sequence[Term], failed: bool) -> None:
         """After the step: where a late count is uneven in a new way, try the rule that was used."""
+        microbatches = [microbatch for batch in batches for microbatch in batch]
+        self.review_writes(microbatches, terms)
         if not self.counts_loss:
             return
         gathered = self.runner.part.channel.all_gather(None if failed else self.counter.late)
@@ -76,7 +92,6 @@ class Checker:
         for rows in gathered:
             for number, row in rows.items():
                 table[number] |= row
-        microbatches = [microbatch for batch in batches for microbatch in batch]
         for family in _families(microbatches):
             counted = [m for m in family if terms[m].weight]
             while new := divisor.late_pattern([table[m] for m in counted]) - self.reviewed:
@@ -90,6 +105,7 @@ class Checker:
         if self.options.check and not self.has_predicted:
             probe(self.runner, microbatch, with_loss=False)
             self.has_predicted = True
+            self._watch_writes()
 
     def _probe(self, microbatches: Batch) -> None:
         stated = divisor.column(self.counter.table(microbatches, calls_loss=False), STATED)
@@ -97,6 +113,12 @@ class Checker:
         self.probed, outputs = probe(self.runner, fullest, with_loss=True)
         if outputs and self.compares:
             self.counter.take(fullest, outputs[0])
+        self._watch_writes()
+
+    def _watch_writes(self) -> None:
+        late_writes = LateWrites(self.runner)
+        if any(self.runner.gather(bool(late_writes.places))):
+            self.late_writes = late_writes
 
     def _try_order(self, microbatches: Batch) -> None:
         numbers = list(range(len(microbatches)))

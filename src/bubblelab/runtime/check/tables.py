@@ -81,10 +81,10 @@ class Counter:
         self.may_branch_late |= any(isinstance(each, str | int) for each in found)
 
     @contextmanager
-    def counting_layers(self, first: int, stage: int, microbatch: int) -> Iterator[None]:
+    def counting_layers(self, microbatch: int, stage: int) -> Iterator[None]:
         with CountingMode() as mode:
             yield
-        self._note_late(first + microbatch, mode.counts, f"stage {stage}")
+        self._note_late(microbatch, mode.counts, f"stage {stage}")
 
     def counting_loss(self, microbatch: int, output: Any, targets: Any) -> Tensor:
         with CountingMode(output, targets) as mode:

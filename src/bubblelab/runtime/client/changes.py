@@ -98,7 +98,8 @@ class Originals:
         holders = defaultdict(set)
         for rank, own in enumerate(self.found):
             for place in own.places:
-                if not isinstance(place.owner, Logger):  # each process has its own, set up in its own way
+                # Each process has its own loggers, set up in its own way.
+                if not isinstance(place.owner, Logger) and place.owner is not self.also:
                     holders[place.key].add(rank)
         return {key: ranks for key, ranks in holders.items() if len(ranks) > 1}
 

@@ -55,10 +55,10 @@ def end_with_the_script(reference: weakref.ref[Workers]) -> None:
         return
     if (error := getattr(sys, "last_value", None)) is not None:
         printed = len(getattr(error, "__notes__", []))  # Python has shown the error already
-        if workers.is_closed:
-            workers.snapshots.keep_for(error, workers.updates, "no later one could be saved")
-        else:
+        if not workers.is_closed:
             workers.close(error)
+        elif workers.snapshots.folder or not workers.has_failed:  # or that failure has said what was lost
+            workers.snapshots.keep_for(error, workers.updates, "no later one could be saved")
         for note in getattr(error, "__notes__", [])[printed:]:
             print(note, file=sys.stderr)
     elif not workers.is_closed and _may_any_miss_it(workers):

@@ -13,10 +13,11 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, finalize, ref
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..shipping.places import version_of
+from .data_writes import counter_of
 from .snapshots import Snapshots
 from .users_line import users_line
 
@@ -42,6 +43,7 @@ class Outdated:
         self.copies: WeakKeyDictionary[nn.Module, ref] = WeakKeyDictionary()  # made meanwhile, and of which
         self.writes: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()  # with more, it went its own way
         self.read_stale: WeakSet[nn.Module] = WeakSet()  # that were read meanwhile, or whose copy was
+        self.edits: WeakKeyDictionary[nn.Module, list[Tensor]] = WeakKeyDictionary()  # see data_writes.py
         self.read_at = ""  # the user's line that last did so
         self.unhook: Callable[[], object] | None = None  # while it outlasts the workers
         self.snapshots: Snapshots | None = None  # meanwhile they have the only copy of the training
@@ -51,6 +53,13 @@ class Outdated:
     def note_update(self) -> None:
         if len(self.stale) < len(self.modules):
             self.stale |= self.modules
+            for module in self.modules:
+                self.edits[module] = list(map(counter_of, module.parameters(recurse=False)))
+
+    def would_mislead(self, module: nn.Module) -> bool:
+        """A frozen weight is as good as the workers', unless an untrained adapter was merged into it."""
+        is_trained = any(each.requires_grad for each in module.parameters(recurse=False))
+        return is_trained or any(map(version_of, self.edits.get(module, [])))
 
     def is_ahead_of(self, module: nn.Module) -> bool:
         is_outdated = module in self.stale or module in self.copies
@@ -137,8 +146,8 @@ def _writes(module: nn.Module) -> int:
 
 
 def _note_read(module: Any) -> None:
-    ahead = _ahead_of(module)
-    if not ahead or not any(each.requires_grad for each in module.parameters(recurse=False)):
+    ahead = [(each, original) for each, original in _ahead_of(module) if each.would_mislead(module)]
+    if not ahead:
         return
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     homes = [str(frame.f_globals.get("__name__")) for frame in frames]

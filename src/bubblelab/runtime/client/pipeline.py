@@ -283,6 +283,8 @@ class Pipeline(Options, StaysHere):
             outcomes = self._workers.with_batches(method, batches, **arguments)
             dims = batches[0][0].form.dims
             advice = "" if dims in self._good_cuts else _how_it_was_cut(batches[0][0])
+            if self._good_cuts and any(len(each.samples) == 1 for each in batches[-1]):
+                advice += "\nA micro-batch here has one sample, whose dimension a squeeze() would remove."
             if method is Rank.backward and self.optimizer:
                 advice += "\nThe gradients since the last update are dropped."
             if is_training:

@@ -18,7 +18,7 @@ from ..options import Layer, Options
 from ..shipping.containers import flatten
 from ..shipping.parcels import Change, Parcel, make_parcel
 from ..shipping.pickling import pickling_errors
-from ..shipping.places import CODE, Place, TensorPlace, Variable, items_in
+from ..shipping.places import CODE, Place, TensorPlace, Variable, entries_of
 from ..shipping.search import find_places
 from ..training.placement import modules_of
 from ..training.rank import Layout
@@ -70,7 +70,7 @@ def changes_since(values: dict[Place, Any]) -> tuple[list[Change], list[Change]]
 
 
 def _ids(place: Place, value: Any) -> list[int]:
-    return list(map(id, items_in(place, value)))
+    return list(map(id, entries_of(place, value).values()))
 
 
 def is_data_or_model(value: Any) -> bool:

@@ -171,11 +171,11 @@ class Found(NamedTuple):
     names: frozenset[str] = frozenset()  # whatever may name an attribute in them
 
 
-def items_in(place: Place, value: Any) -> list[Any]:
+def entries_of(place: Place, value: Any) -> dict[Any, Any]:
     """The objects that make up a value from `place.get()`. A write puts another in the place of one."""
     if not isinstance(place, Contents):
-        return [value]
-    return list(value.values()) if isinstance(value, dict) else value
+        return {"": value}
+    return value if isinstance(value, dict) else dict(enumerate(value))
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -1,7 +1,7 @@
 """One rank of a pipeline. Each public method is a job that all ranks are given at once."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, wraps
 from pathlib import Path
@@ -191,11 +191,14 @@ class Rank:
     @_returning_failures
     def predict(self, batches: Sequence[Batch], autocast: Autocast) -> Outcome:
         (batch,) = batches
-        self._checker(False, autocast).probe_layers(batch[0])
+        checker = self._checker(False, autocast)
+        checker.probe_layers(batch[0])
         own = self.grid.own_microbatches(len(batch))
         outputs = Outputs()
         with torch.no_grad(), _eval_mode(self.weights.model, self.containers):
-            outcome = self._run(batch[own.start : own.stop], outputs, False, autocast)
+            watch = partial(checker.around_forward, own.start)
+            outcome = self._run(batch[own.start : own.stop], outputs, False, autocast, watch)
+            checker.review_writes(batch)
         return replace(outcome, outputs={own[number]: value for number, value in outputs.values.items()})
 
     @_returning_failures
@@ -289,10 +292,8 @@ class Rank:
         for batch in batches:
             own = self.grid.own_microbatches(len(batch))
             loss = Loss(terms[first + own.start : first + own.stop], scale)
-            counting = (
-                partial(checker.counter.counting_layers, first + own.start) if checker.counts_layers else None
-            )
-            outcome = self._run(batch[own.start : own.stop], loss, training, autocast, counting)
+            watch = partial(checker.around_forward, first + own.start)
+            outcome = self._run(batch[own.start : own.stop], loss, training, autocast, watch)
             outcomes.append(replace(outcome, loss=loss.total()))
             first += len(batch)
         failure = first_of(each.failure for each in outcomes)
@@ -306,7 +307,7 @@ class Rank:
         loss: Loss | Outputs,
         training: bool,
         autocast: Autocast,
-        counting: Callable | None = None,
+        around_forward: Callable[[int, int], AbstractContextManager],
     ) -> Outcome:
         """One step. Its random numbers follow from how many came before, so a resumed run draws the same."""
         if training:
@@ -320,7 +321,7 @@ class Rank:
         buffers = self.weights.copy_buffers() if replicas else {}
         options = self.options
         recorder = StepRecorder(
-            options.pace, options.memory, self.weights.tensors(), self.grid.rank, counting
+            options.pace, options.memory, self.weights.tensors(), self.grid.rank, around_forward
         )
         if options.pace:  # so that no rank's set-up counts as waiting
             dist.barrier()

@@ -1,0 +1,66 @@
+"""See a forward write to what two virtual stages share, quickly enough to look in every step.
+
+>>> settings = {"mask": None}
+>>> writes = Writes(find_places(settings).places)
+>>> settings["mask"] = [True]
+>>> [name for _, name in writes.latest()], writes.latest()
+(['mask'], [])
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from logging import Logger
+from operator import is_
+from typing import Any
+
+from torch import Tensor
+
+from ..shipping.places import GONE, Key, Place, entries_of, version_of
+from ..shipping.search import find_places
+from .runs import Model
+
+Write = tuple[Key, str]  # a place, and the entry's name if it has one
+
+
+class Writes:
+    """It goes by identity and by a tensor's version, and so sees a write even of the same numbers."""
+
+    def __init__(self, places: Iterable[Place]) -> None:
+        self.entries = {place: entries_of(place, place.get()) for place in places}
+        self._note_versions()
+
+    def latest(self) -> list[Write]:
+        """Those since the last call."""
+        written = [(key, name) for key, name, tensor, old in self.versions if version_of(tensor) != old]
+        for place, old in self.entries.items():
+            new = entries_of(place, place.get())
+            if len(new) != len(old) or not all(map(is_, new.values(), old.values())):
+                names = [name for name in old | new if new.get(name, GONE) is not old.get(name, GONE)]
+                written += [(place.key, name) for name in names]
+                self.entries[place] = new
+        if written:
+            self._note_versions()
+        return [(key, name if isinstance(name, str) else "") for key, name in written]
+
+    def _note_versions(self) -> None:
+        self.versions: list[tuple[Key, Any, Tensor, int]] = [
+            (place.key, name, value, version_of(value))
+            for place, entries in self.entries.items()
+            for name, value in entries.items()
+            if type(value) is Tensor
+        ]
+
+
+def shared_by_chunks(model: Model, last_stage: int) -> dict[int, list[Place]]:
+    """For each of this rank's virtual stages, the places that another of them has too."""
+    if len(model.stages) == 1:
+        return {}
+    found = {
+        stage: find_places((layers, model.loss_fn if stage == last_stage else None)).places
+        for stage, layers in model.stages.items()
+    }
+    users = Counter(key for places in found.values() for key in {place.key for place in places})
+    return {
+        stage: [each for each in places if users[each.key] > 1 and not isinstance(each.owner, Logger)]
+        for stage, places in found.items()
+    }
