@@ -190,7 +190,7 @@ def check_block(attempt: Attempt, delays: list[int]) -> None:
 def reward_block(attempt: Attempt) -> None:
     delays = [0, 2, 0]
     stages = len(delays) + 1
-    trace = simulate(_repeated(_asked_block(attempt, delays), stages, 8), Costs(2, 4, weight=2))
+    trace = simulate(_repeated(_asked_block(attempt, delays), stages, 8), Costs(1, 2, weight=1))
     print(f"Your block for delays of {delays}, repeated 8 times. Here its messages are free.")
     print(f"The ranks hold at most {list(trace.peak_activations)} chunks.")
     rewards.show(bl.plot(trace))
