@@ -28,6 +28,7 @@ def measure(name: str, width: int, seconds: float) -> None:
         start = time.perf_counter()
         while time.perf_counter() < start + seconds:
             pipeline.step(*batch)
+    pipeline.state_dict()  # or so long a run would leave its weights on disk
     share = sum(end - begin for begin, end in spans) / seconds
     apart = max(later - earlier for earlier, later in pairwise([start, *(begin for begin, _ in spans)]))
     print(
