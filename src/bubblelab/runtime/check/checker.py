@@ -102,6 +102,7 @@ class Checker:
 
     def probe_layers(self, microbatch: Microbatch) -> None:
         """Before predicting, where there is no loss."""
+        self.counts_layers = False
         if self.options.check and not self.has_predicted:
             probe(self.runner, microbatch, with_loss=False)
             self.has_predicted = True
