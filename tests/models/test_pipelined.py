@@ -149,14 +149,15 @@ def test_an_adapter_trains_as_in_one_process_and_comes_back_alone(kind, tmp_path
         assert (tmp_path / "adapter_model.safetensors").read_bytes() == saved
 
 
-@pytest.mark.parametrize("safe_merge", [False, True])
-def test_saving_a_merge_of_the_untrained_adapter_is_told_and_keeps_the_run(safe_merge, tmp_path, monkeypatch):
+@pytest.mark.parametrize("how", ["plain", "safe", "a copy"])
+def test_saving_a_merge_of_the_untrained_adapter_is_told_and_keeps_the_run(how, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     model = peft.get_peft_model(tiny(), ADAPTERS["lora"]())
     with bl.Pipeline(model, None, bl.schedule("1f1b", 2, 3), torch.optim.AdamW) as pipeline:
         pipeline.step(collated())
+    model = copy.deepcopy(model) if how == "a copy" else model
     with pytest.warns(UserWarning, match="without the training"):
-        model.merge_and_unload(safe_merge=safe_merge).save_pretrained(tmp_path / "merged")
+        model.merge_and_unload(safe_merge=how == "safe").save_pretrained(tmp_path / "merged")
     del pipeline, model
     gc.collect()
     assert len(list(tmp_path.glob("bubblelab-weights-*/weights-*.pt"))) == 2

@@ -18,6 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 import bubblelab as bl
 from bubblelab.runtime.check import checker
+from bubblelab.runtime.check.shared_state import checksums
+from bubblelab.runtime.shipping.search import find_places
 
 pytestmark = pytest.mark.usefixtures("float64")
 SCHEDULE = sized("1f1b")
@@ -265,6 +267,56 @@ def with_its_own_backward(f, x):
 )
 def test_a_layer_that_depends_on_the_order_of_actions_stops(fn, options):
     stops("differs by", [Layer(fn), nn.Linear(5, 5)], *torch.randn(2, 16, 5), F.mse_loss, **options)
+
+
+def drawing_from(generator):
+    if isinstance(generator, torch.Generator):
+        return Layer(lambda f, x: f(x) + torch.randn(x.shape, generator=generator))
+    return Layer(lambda f, x: f(x) + torch.tensor(generator.random(x.shape)))
+
+
+@pytest.mark.parametrize(
+    "make", [torch.Generator, pytest.param(np.random.default_rng, marks=pytest.mark.slow)]
+)
+def test_a_layers_own_generator_stops_where_its_noise_would_repeat_or_be_drawn_again(make):
+    noisy, x = drawing_from(make()), torch.randn(16, 5)
+    stops("the same noise", [noisy, noisy], x, x, F.mse_loss)
+    stops("the same noise", [noisy], x, x, F.mse_loss, sized("1f1b", 1), replicas=2)
+    stops("recomputation would draw", [noisy, *mlp(1)], x, x, F.mse_loss, recompute=True)
+    layers = [noisy, *mlp(1)]
+    result = bl.run_step(layers, x, x, F.mse_loss, SCHEDULE, per_microbatch=True)
+    assert_close(result.grads, accumulated(layers, x, x, F.mse_loss)[0])
+
+
+def test_recomputation_follows_frequencies_that_change_with_the_length_as_dynamic_ropes_do():
+    def rotated(f, x):
+        if x.shape[1] > f.longest:
+            f.longest, f.frequencies = x.shape[1], torch.arange(5) / x.shape[1]
+        return f(x * f.frequencies.cos()).tanh()
+
+    layers = [Layer(rotated), nn.Linear(5, 5)]
+    layers[0].inner.longest = 4
+    layers[0].inner.register_buffer("frequencies", torch.arange(5) / 4, persistent=False)
+    short, long = torch.randn(8, 3, 5), torch.randn(8, 9, 5)
+    with bl.Pipeline(layers, F.mse_loss, SCHEDULE, per_microbatch=True, recompute=True) as pipeline:
+        pipeline.backward(short, short, scale=0)
+        pipeline.backward(long, long)
+        assert_close(pipeline.grads(), accumulated(layers, long, long, F.mse_loss)[0])
+
+
+def test_a_loss_that_holds_the_whole_model_does_not_hinder_a_prediction():
+    model, x = nn.Sequential(*mlp(2)), torch.randn(16, 5)
+    with bl.Pipeline(model, lambda out, y: F.mse_loss(out, y) / len(model), SCHEDULE) as pipeline:
+        torch.testing.assert_close(pipeline.predict(x), model(x))
+
+
+def test_two_copies_of_a_set_are_alike_whatever_their_order():
+    one, other = {0}, {8}
+    one.add(8)
+    other.add(0)
+    assert list(one) != list(other)
+    sums = [checksums(find_places(each).places) for each in (one, other, {0, 9})]
+    assert sums[0] == sums[1] != sums[2]
 
 
 def test_recomputation_restores_a_memory_that_grows_in_a_buffer():

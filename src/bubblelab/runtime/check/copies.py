@@ -1,9 +1,12 @@
 """Copies of a model or a loss that a check may run, leaving the original as it was."""
 
+import copy
+import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +14,8 @@ from ..shipping.containers import flatten, unflatten
 from ..shipping.places import CODE, OtherValues, Variable
 from ..shipping.search import find_places
 
+NOT_TORCHS = (random.Random, np.random.Generator, np.random.RandomState)
+GENERATORS = (torch.Generator, *NOT_TORCHS)
 SMALL = 2**18  # numbers. Some layers change a parameter in their forward, so a small one is copied too.
 
 T = TypeVar("T")
@@ -23,7 +28,8 @@ class Copier(Generic[T]):
             each for each in places if isinstance(each, Variable) and isinstance(each.owner, CODE)
         ]
         values = [variable.get() for variable in self.variables]
-        self.structure, self.found = flatten((value, values), lambda each: isinstance(each, (Tensor, *CODE)))
+        kinds = (Tensor, *CODE, *GENERATORS)
+        self.structure, self.found = flatten((value, values), lambda each: isinstance(each, kinds))
 
     def copy(
         self, at_least: torch.dtype | None = None, instead: Mapping[int, Tensor] = {}
@@ -32,12 +38,11 @@ class Copier(Generic[T]):
 
         `instead` has what is to stand for some of the tensors, by their ids.
         """
-        found = [
-            _copied(each, at_least, instead) if isinstance(each, Tensor) else each for each in self.found
-        ]
+        found = [_copied(each, at_least, instead) for each in self.found]
         value, values = unflatten(self.structure, found)
         tensors = [each for each in found if isinstance(each, Tensor)]
-        return ScratchCopy(value, tensors, OtherValues(zip(self.variables, values)))
+        generators = [each for each in found if isinstance(each, GENERATORS)]
+        return ScratchCopy(value, tensors, generators, OtherValues(zip(self.variables, values)))
 
 
 @dataclass
@@ -46,6 +51,7 @@ class ScratchCopy(Generic[T]):
 
     value: T
     tensors: list[Tensor]
+    generators: list[Any]
     variables: OtherValues
 
     def __enter__(self) -> T:
@@ -66,9 +72,15 @@ def is_small(parameter: Tensor) -> bool:
     return nn.parameter.is_lazy(parameter) or parameter.numel() <= SMALL
 
 
-def _copied(tensor: Tensor, at_least: torch.dtype | None, instead: Mapping[int, Tensor]) -> Tensor:
-    if id(tensor) in instead:
-        return instead[id(tensor)]
+def _copied(value: object, at_least: torch.dtype | None, instead: Mapping[int, Tensor]) -> object:
+    if isinstance(value, GENERATORS):
+        return copy.deepcopy(value)
+    if isinstance(value, Tensor):
+        return instead[id(value)] if id(value) in instead else _copied_tensor(value, at_least)
+    return value
+
+
+def _copied_tensor(tensor: Tensor, at_least: torch.dtype | None) -> Tensor:
     if nn.parameter.is_lazy(tensor):
         lazy: Any = type(tensor)
         return lazy(tensor.requires_grad, tensor.device, tensor.dtype)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,12 +23,11 @@ from ..shipping.containers import flatten, map_tensors
 from ..shipping.places import CODE, Holders, Place
 from ..step.executor import RankPart, pipeline_step
 from ..step.loss import Loss, Term
-from .copies import Copier, is_small, widened
+from .copies import NOT_TORCHS, Copier, is_small, widened
 from .divisor import Share
 from .mismatch import MismatchError
 from .noiseless import Noiseless
 
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 FOLD = 262_139  # numbers; a prime, so as to fall in step with no row of a matrix
 
 T = TypeVar("T")
@@ -119,8 +117,8 @@ class Runner:
                 before = RandomState.capture()
                 watched = self.step(model, microbatches, shares, how, StepRecorder())
                 has_drawn = before.has_moved()
-            _, found = flatten(model, lambda each: isinstance(each, (Tensor, *CODE, *GENERATORS)))
-        is_random = has_drawn or any(isinstance(each, GENERATORS) for each in found)
+            _, found = flatten(model, lambda each: isinstance(each, (Tensor, *CODE, *NOT_TORCHS)))
+        is_random = has_drawn or any(isinstance(each, NOT_TORCHS) for each in found)
         ranks = self.gather((watched.total(), watched.output_grads, is_random), watched.error)
         totals: Any = map(sum, zip(*ranks))  # a rank without the loss gives 0 for it
         parameters = dict(model.layers.named_parameters())

@@ -110,11 +110,13 @@ def _name_of(place: Place) -> str:
 def checksums(places: Sequence[Place], among: Iterable[Place] = ()) -> list[int]:
     """Parameters are left out. So are the containers inside a container, which are places themselves."""
     containers = {id(place.owner) for place in chain(places, among) if isinstance(place, Contents)}
-    return [_checksum(place.get(), containers if isinstance(place, Contents) else set()) for place in places]
+    return [_checksum(place, containers if isinstance(place, Contents) else set()) for place in places]
 
 
-def _checksum(value: object, left_out: set[int]) -> int:
-    opaque = (Tensor, ReferenceType, *CODE)  # an RNN has weak references, which it leaves out when pickled
+def _checksum(place: Place, left_out: set[int]) -> int:
+    value = place.owner if isinstance(place.owner, set) else place.get()
+    opaque = (Tensor, set, ReferenceType, *CODE)  # an RNN has weak references, which pickling leaves out
     structure, found = flatten(value, lambda each: id(each) in left_out or isinstance(each, opaque))
     tensors = [each for each in found if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
-    return checksum([structure, *(each for each in tensors if not nn.parameter.is_lazy(each))])
+    sets = [sorted(map(checksum, each)) for each in found if isinstance(each, set)]  # their order is chance
+    return checksum([structure, sets, *(each for each in tensors if not nn.parameter.is_lazy(each))])

@@ -57,9 +57,9 @@ class Outdated:
                 self.edits[module] = list(map(counter_of, module.parameters(recurse=False)))
 
     def would_mislead(self, module: nn.Module) -> bool:
-        """A frozen weight is as good as the workers', unless an untrained adapter was merged into it."""
+        """A frozen weight is as good as the workers', unless an untrained adapter may be merged into it."""
         is_trained = any(each.requires_grad for each in module.parameters(recurse=False))
-        return is_trained or any(map(version_of, self.edits.get(module, [])))
+        return is_trained or module in self.copies or any(map(version_of, self.edits.get(module, [])))
 
     def is_ahead_of(self, module: nn.Module) -> bool:
         is_outdated = module in self.stale or module in self.copies

@@ -1,6 +1,7 @@
 """Keep only a forward's input, and run that forward again, exactly as before, when its backward is due."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,18 +36,31 @@ def snapshot(layers: nn.Module) -> Rerun:
     """A function that runs `layers` with the random state and buffers of this moment, and changes neither.
 
     So dropout draws the same mask again, and BatchNorm's running statistics are updated only once.
+    A module's attributes go back with its buffers, since one may say how much a cache holds.
     """
     state = RandomState.capture()
     buffers = {name: each.clone() for name, each in layers.named_buffers() if not nn.parameter.is_lazy(each)}
+    attributes = {module: dict(vars(module)) for module in layers.modules() if _has_buffers(module)}
 
     def rerun(value: Any) -> Any:
-        old = dict(buffers)
-        for name, buffer in layers.named_buffers():
-            # A lazy buffer has no earlier value. A cache that has grown must stay so, as its layer knows.
-            if name not in old or (buffer.shape != old[name].shape and name not in layers.state_dict()):
-                old[name] = buffer.clone()
-        with kept_random_state():
+        new = {name: each.clone() for name, each in layers.named_buffers() if name not in buffers}
+        with kept_random_state(), _with_attributes(attributes):
             state.restore()
+            old = buffers | new  # a lazy buffer has no earlier value
             return torch.func.functional_call(layers, old, (value,)) if old else layers(value)
 
     return rerun
+
+
+def _has_buffers(module: nn.Module) -> bool:
+    own = list(module.buffers(recurse=False))
+    return bool(own) and not any(map(nn.parameter.is_lazy, own))
+
+
+@contextmanager
+def _with_attributes(attributes: dict[nn.Module, dict[str, Any]]) -> Iterator[None]:
+    with ExitStack() as restoring:
+        for module, old in attributes.items():
+            restoring.callback(setattr, module, "__dict__", vars(module))
+            module.__dict__ = old
+        yield

@@ -192,10 +192,10 @@ class Rank:
     def predict(self, batches: Sequence[Batch], autocast: Autocast) -> Outcome:
         (batch,) = batches
         checker = self._checker(False, autocast)
-        checker.probe_layers(batch[0])
         own = self.grid.own_microbatches(len(batch))
         outputs = Outputs()
         with torch.no_grad(), _eval_mode(self.weights.model, self.containers):
+            checker.probe_layers(batch[0])
             watch = partial(checker.around_forward, own.start)
             outcome = self._run(batch[own.start : own.stop], outputs, False, autocast, watch)
             checker.review_writes(batch)
