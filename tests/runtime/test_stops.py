@@ -292,14 +292,18 @@ def test_recomputation_follows_frequencies_that_change_with_the_length_as_dynami
     def rotated(f, x):
         if x.shape[1] > f.longest:
             f.longest, f.frequencies = x.shape[1], torch.arange(5) / x.shape[1]
+        elif x.shape[1] < 4:
+            f.longest, f.frequencies = 4, f.original
         return f(x * f.frequencies.cos()).tanh()
 
     layers = [Layer(rotated), nn.Linear(5, 5)]
     layers[0].inner.longest = 4
     layers[0].inner.register_buffer("frequencies", torch.arange(5) / 4, persistent=False)
+    layers[0].inner.register_buffer("original", torch.arange(5) / 4, persistent=False)
     short, long = torch.randn(8, 3, 5), torch.randn(8, 9, 5)
     with bl.Pipeline(layers, F.mse_loss, SCHEDULE, per_microbatch=True, recompute=True) as pipeline:
-        pipeline.backward(short, short, scale=0)
+        for x in (short, long, short):
+            pipeline.backward(x, x, scale=0)
         pipeline.backward(long, long)
         assert_close(pipeline.grads(), accumulated(layers, long, long, F.mse_loss)[0])
 

@@ -1,12 +1,12 @@
 """Keep only a forward's input, and run that forward again, exactly as before, when its backward is due."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..comm.messages import Message
 from ..host.random_state import RandomState, kept_random_state
@@ -39,28 +39,35 @@ def snapshot(layers: nn.Module) -> Rerun:
     A module's attributes go back with its buffers, since one may say how much a cache holds.
     """
     state = RandomState.capture()
-    buffers = {name: each.clone() for name, each in layers.named_buffers() if not nn.parameter.is_lazy(each)}
-    attributes = {module: dict(vars(module)) for module in layers.modules() if _has_buffers(module)}
+    clone = cache(Tensor.clone)  # once for a buffer that several modules hold
+    earlier = {
+        module: (dict(vars(module)), {name: clone(each) for name, each in buffers.items()})
+        for module, buffers in _buffers_by_module(layers).items()
+    }
 
     def rerun(value: Any) -> Any:
-        new = {name: each.clone() for name, each in layers.named_buffers() if name not in buffers}
-        with kept_random_state(), _with_attributes(attributes):
+        with kept_random_state(), ExitStack() as afterwards:
             state.restore()
-            old = buffers | new  # a lazy buffer has no earlier value
-            return torch.func.functional_call(layers, old, (value,)) if old else layers(value)
+            for module, buffers in _buffers_by_module(layers).items():
+                afterwards.callback(_put, module, vars(module), buffers)
+                attributes, old = earlier.get(module, (vars(module), {}))  # a lazy module has no earlier ones
+                new = {name: each.clone() for name, each in buffers.items() if name not in old}
+                _put(module, attributes, old | new)
+            return layers(value)
 
     return rerun
 
 
-def _has_buffers(module: nn.Module) -> bool:
-    own = list(module.buffers(recurse=False))
-    return bool(own) and not any(map(nn.parameter.is_lazy, own))
+def _buffers_by_module(layers: nn.Module) -> dict[nn.Module, dict[str, Tensor]]:
+    found = {}
+    for module in layers.modules():
+        buffers = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+        if buffers and not any(map(nn.parameter.is_lazy, buffers.values())):
+            found[module] = buffers
+    return found
 
 
-@contextmanager
-def _with_attributes(attributes: dict[nn.Module, dict[str, Any]]) -> Iterator[None]:
-    with ExitStack() as restoring:
-        for module, old in attributes.items():
-            restoring.callback(setattr, module, "__dict__", vars(module))
-            module.__dict__ = old
-        yield
+def _put(module: nn.Module, attributes: dict[str, Any], buffers: dict[str, Tensor]) -> None:
+    module.__dict__ = attributes
+    for name, buffer in buffers.items():
+        setattr(module, name, buffer)
