@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..shipping.places import GONE, Key, Place, entries_of, version_of
+from ..shipping.places import Key, Place, changed_names, entries_of, version_of
 from ..shipping.search import find_places
 from .runs import Model
 
@@ -35,8 +35,7 @@ class Writes:
         for place, old in self.entries.items():
             new = entries_of(place, place.get())
             if len(new) != len(old) or not all(map(is_, new.values(), old.values())):
-                names = [name for name in old | new if new.get(name, GONE) is not old.get(name, GONE)]
-                written += [(place.key, name) for name in names]
+                written += [(place.key, name) for name in changed_names(old, new)]
                 self.entries[place] = new
         if written:
             self._note_versions()

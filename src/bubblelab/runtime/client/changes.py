@@ -31,6 +31,7 @@ from ..shipping.places import (
     Place,
     TensorPlace,
     Variable,
+    changed_names,
     version_of,
 )
 from ..shipping.search import find_places
@@ -228,7 +229,7 @@ class Originals:
         if place.of_attributes and type(place.owner) is not self.kinds[place]:
             now["__class__"] = type(place.owner)
         if isinstance(now, dict):
-            differ = [name for name in {**old, **now} if now.get(name, GONE) is not old.get(name, GONE)]
+            differ = changed_names(old, now)
             return (place, {name: now.get(name, GONE) for name in differ}) if differ else None
         return None if len(now) == len(old) and all(map(is_, now, old)) else (place, now)
 

@@ -178,6 +178,11 @@ def entries_of(place: Place, value: Any) -> dict[Any, Any]:
     return value if isinstance(value, dict) else dict(enumerate(value))
 
 
+def changed_names(old: dict[Any, Any], new: dict[Any, Any]) -> list[Any]:
+    """Of the entries that have been added, deleted, or given another object."""
+    return [name for name in old | new if new.get(name, GONE) is not old.get(name, GONE)]
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """It counts the writes in place."""
     try:
