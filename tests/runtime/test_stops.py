@@ -18,7 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 import bubblelab as bl
 from bubblelab.runtime.check import checker
-from bubblelab.runtime.check.shared_state import checksums
+from bubblelab.runtime.check.writes import checksums
+from bubblelab.runtime.shipping.containers import checksum
 from bubblelab.runtime.shipping.search import find_places
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -288,6 +289,12 @@ def test_a_layers_own_generator_stops_where_its_noise_would_repeat_or_be_drawn_a
     assert_close(result.grads, accumulated(layers, x, x, F.mse_loss)[0])
 
 
+def test_a_generator_that_no_forward_draws_from_excuses_no_difference():
+    centred = Layer(lambda f, x: f(x - x.mean(0)))
+    centred.for_initial_weights = random.Random(0)
+    stops("mixes samples", [centred, *mlp(1)], *torch.randn(2, 16, 5), F.mse_loss, reduction="mean")
+
+
 def test_recomputation_follows_frequencies_that_change_with_the_length_as_dynamic_ropes_do():
     def rotated(f, x):
         if x.shape[1] > f.longest:
@@ -321,6 +328,10 @@ def test_two_copies_of_a_set_are_alike_whatever_their_order():
     assert list(one) != list(other)
     sums = [checksums(find_places(each).places) for each in (one, other, {0, 9})]
     assert sums[0] == sums[1] != sums[2]
+    assert checksum({"tags": one}) == checksum({"tags": other}) != checksum({"tags": {0, 9}})
+    node = nn.Identity()
+    node.neighbours = {node}
+    assert checksum(node) == checksum(node)
 
 
 def test_recomputation_restores_a_memory_that_grows_in_a_buffer():

@@ -4,11 +4,11 @@ docs/reference/matching.md has the rules.
 
 checker.py         the way in: it gives each micro-batch its weight, and decides when a trial is due
 counts.py          what a loss counts in one micro-batch, such as its real tokens
-tables.py          every micro-batch's counts: before the step, and those that only the step shows
+tables.py          every micro-batch's counts, before the step
 divisor.py         which count the loss divides by, and the weights that follow
 probe.py           one micro-batch, watched; it finds what no weights could mend:
                    shared_state.py, strays.py, generators.py and derivatives.py
-late_writes.py     another probe, when a real step first writes to shared state (writes.py)
+watch.py           what only the real step shows: a late count, or a first write to shared state (writes.py)
 trial.py           some micro-batches run together and then apart, and the two results compared
 runs.py            how both run, on copies (copies.py), with rounding and noise held down (noiseless.py)
 equal_weights.py   the same promise for `bl.to_pytorch`

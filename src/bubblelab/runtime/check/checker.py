@@ -5,20 +5,20 @@ Every process has a Checker, and all make the same calls at the same time.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property, partial
+from itertools import chain
 
 from ..batches.microbatches import Microbatch
-from ..step.loss import Term
 from . import divisor
-from .counts import BRANCH
+from .counts import BRANCH, Counts
 from .divisor import ONE, SAMPLES, STATED, Pair, Rule, Share, Table
-from .late_writes import LateWrites
 from .probe import Probe, probe
 from .runs import Runner
 from .tables import Counter
 from .trial import Trial
+from .watch import Watch
+from .writes import LateWrites
 
 # Of activations on one rank. Beyond that, a trial takes only the micro-batches whose counts differ most.
 TRIAL_BYTES = 4 * 2**20
@@ -37,18 +37,16 @@ class Checker:
         self.stated = divisor.stated_rule(self.options)
         self.counter = Counter(runner)
         self.probed: Probe | None = None
-        self.late_writes: LateWrites | None = None  # if any stages share anything
         self.has_predicted = False
         self.in_order = 0  # the most micro-batches that have been held against running them in turn
         self.verified: dict[tuple[Rule, frozenset], set] = defaultdict(set)  # the patterns, by kind of batch
         self.reviewed: set[Pair] = set()  # and the late counts
         self.last: tuple[object, list[Share]] | None = None  # most batches are weighed just as the one before
         self.table: Table = ()  # of the call under way,
-        self.rule = self.stated or Rule(SAMPLES)  # its rule,
-        self.counts_loss = self.counts_layers = False  # and where its step must note late counts
+        self.rule = self.stated or Rule(SAMPLES)  # and its rule
 
-    def terms(self, batches: Sequence[Batch]) -> list[Term]:
-        """One for each micro-batch of these batches, which make one update together."""
+    def weigh(self, batches: Sequence[Batch]) -> Watch:
+        """It has a term for each micro-batch of these batches, which make one update together."""
         microbatches = [microbatch for batch in batches for microbatch in batch]
         if self.options.check and not self.probed:
             self._probe(microbatches)
@@ -57,56 +55,48 @@ class Checker:
         only_order_matters = self.options.per_microbatch if is_cut else self.options.recompute
         if self.options.check and only_order_matters and len(microbatches) > self.in_order:
             self._try_order(microbatches)
-        self.counts_layers = is_cut and self.compares and bool(self.probed and self.probed.has_scalars)
+        watch = Watch(microbatches, self._late_writes)
+        watch.counts_layers = is_cut and self.compares and bool(self.probed and self.probed.has_scalars)
         learns_late = self.counter.is_late or self.counter.may_branch_late
-        self.counts_loss = self.counts_layers or (is_cut and learns_late)
-        if not self.counts_loss:
-            return [share.term(self.runner.model.loss_fn) for share in shares]
-        self.counter.late.clear()
-        return [share.term(partial(self.counter.counting_loss, m)) for m, share in enumerate(shares)]
+        watch.counts_loss = watch.counts_layers or (is_cut and learns_late)
+        loss_fn = self.runner.model.loss_fn
+        for number, share in enumerate(shares):
+            counting = partial(watch.counting_loss, loss_fn, number)
+            watch.terms.append(share.term(counting if watch.counts_loss else loss_fn))
+        return watch
 
-    @contextmanager
-    def around_forward(self, first: int, stage: int, microbatch: int) -> Iterator[None]:
-        """In the real step, whose micro-batch 0 is number `first` of the call."""
-        number = first + microbatch
-        with self.counter.counting_layers(number, stage) if self.counts_layers else nullcontext():
-            yield
-        if self.late_writes:
-            self.late_writes.after_forward(number)
+    def before_predicting(self, microbatches: Batch) -> Watch:
+        if self.options.check and not self.has_predicted:
+            probe(self.runner, microbatches[0], with_loss=False)
+            self.has_predicted = True
+        return Watch(microbatches, self._late_writes)
 
-    def review_writes(self, microbatches: Batch, terms: Sequence[Term] = ()) -> None:
-        """After the step. With no `terms`, there was no loss."""
-        if self.late_writes:
-            self.late_writes.review(microbatches, terms)
-
-    def review(self, batches: Sequence[Batch], terms: Sequence[Term], failed: bool) -> None:
-        """After the step: where a late count is uneven in a new way, try the rule that was used."""
-        microbatches = [microbatch for batch in batches for microbatch in batch]
-        self.review_writes(microbatches, terms)
-        if not self.counts_loss:
+    def review(self, watch: Watch, failed: bool) -> None:
+        """After the step: probe each micro-batch that made a new write on some rank, and judge the counts."""
+        if not (watch.late_writes or watch.counts_loss):
             return
-        gathered = self.runner.part.channel.all_gather(None if failed else self.counter.late)
-        if None in gathered:
-            return
+        own = list(watch.writes.values()), watch.counts, failed
+        writers, counts, failures = zip(*self.runner.part.channel.all_gather(own))
+        for m in sorted(set(chain(*writers))):
+            probe(self.runner, watch.microbatches[m], with_loss=bool(watch.terms and watch.terms[m].weight))
+        if watch.late_writes:
+            watch.late_writes.harmless.update(watch.writes)
+        if watch.counts_loss and not any(failures):
+            self._review_counts(watch, counts)
+
+    def _review_counts(self, watch: Watch, processes: Sequence[dict[int, Counts]]) -> None:
+        """Where a late count is uneven in a new way, try the rule that was used."""
         table = [dict(row) for row in self.table]
-        for rows in gathered:
+        for rows in processes:
             for number, row in rows.items():
                 table[number] |= row
-        for family in _families(microbatches):
-            counted = [m for m in family if terms[m].weight]
+        for family in _families(watch.microbatches):
+            counted = [m for m in family if watch.terms[m].weight]
             while new := divisor.late_pattern([table[m] for m in counted]) - self.reviewed:
                 chosen = self._choose(table, counted, [min(new)])
                 is_late = self.counter.is_late or min(new)[0].function == BRANCH
-                self._try(microbatches, self.table, chosen, [self.rule], is_late)
+                self._try(watch.microbatches, self.table, chosen, [self.rule], is_late)
                 self.reviewed |= divisor.late_pattern([table[m] for m in chosen]) | {min(new)}
-
-    def probe_layers(self, microbatch: Microbatch) -> None:
-        """Before predicting, where there is no loss."""
-        self.counts_layers = False
-        if self.options.check and not self.has_predicted:
-            probe(self.runner, microbatch, with_loss=False)
-            self.has_predicted = True
-            self._watch_writes()
 
     def _probe(self, microbatches: Batch) -> None:
         stated = divisor.column(self.counter.table(microbatches, calls_loss=False), STATED)
@@ -114,12 +104,13 @@ class Checker:
         self.probed, outputs = probe(self.runner, fullest, with_loss=True)
         if outputs and self.compares:
             self.counter.take(fullest, outputs[0])
-        self._watch_writes()
 
-    def _watch_writes(self) -> None:
-        late_writes = LateWrites(self.runner)
-        if any(self.runner.gather(bool(late_writes.places))):
-            self.late_writes = late_writes
+    @cached_property
+    def _late_writes(self) -> LateWrites | None:
+        if not self.options.check:
+            return None
+        own = LateWrites(self.runner.model, self.runner.part.last_stage)
+        return own if any(self.runner.gather(bool(own.places))) else None
 
     def _try_order(self, microbatches: Batch) -> None:
         numbers = list(range(len(microbatches)))

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..shipping.containers import flatten, unflatten
+from ..shipping.containers import checksum, flatten, unflatten
 from ..shipping.places import CODE, OtherValues, Variable
 from ..shipping.search import find_places
 
-NOT_TORCHS = (random.Random, np.random.Generator, np.random.RandomState)
-GENERATORS = (torch.Generator, *NOT_TORCHS)
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 SMALL = 2**18  # numbers. Some layers change a parameter in their forward, so a small one is copied too.
 
 T = TypeVar("T")
@@ -41,7 +40,7 @@ class Copier(Generic[T]):
         found = [_copied(each, at_least, instead) for each in self.found]
         value, values = unflatten(self.structure, found)
         tensors = [each for each in found if isinstance(each, Tensor)]
-        generators = [each for each in found if isinstance(each, GENERATORS)]
+        generators = {each: checksum(each) for each in found if isinstance(each, GENERATORS)}
         return ScratchCopy(value, tensors, generators, OtherValues(zip(self.variables, values)))
 
 
@@ -51,8 +50,11 @@ class ScratchCopy(Generic[T]):
 
     value: T
     tensors: list[Tensor]
-    generators: list[Any]
+    generators: dict[Any, int]  # random ones, each with the checksum of its first state
     variables: OtherValues
+
+    def drawn_from(self) -> dict[Any, int]:
+        return {each: first for each, first in self.generators.items() if checksum(each) != first}
 
     def __enter__(self) -> T:
         self.variables.swap()

@@ -15,7 +15,7 @@ from ..recording.recorder import StepRecorder
 from ..shipping.containers import flatten
 from .derivatives import WholeDerivatives
 from .divisor import Share
-from .generators import OwnGenerators
+from .generators import require_sound_generators
 from .noiseless import Noiseless
 from .runs import AS_GIVEN, Model, Runner, Watched, isolated, saved_buffers
 from .shared_state import SharedState
@@ -53,7 +53,6 @@ def _watch(
     scratch = runner.copier.copy()
     with scratch as model, isolated():
         strays, state = Strays(runner, model, scratch.tensors), SharedState(runner, model)
-        generators = OwnGenerators(runner, scratch.generators)
         versions = [(name, buffer, buffer._version) for name, buffer in saved_buffers(model.layers).items()]
         how = AS_GIVEN._replace(no_grad=not with_loss, noiseless=noiseless)
         step = partial(runner.step, model, [microbatch], [Share(1.0)] if with_loss else [], how)
@@ -68,7 +67,7 @@ def _watch(
         probes, failures = zip(*runner.part.channel.all_gather((found, failure_of(watched.error))))
         failure = first_of(failures)
         strays.require_none(reader.used)
-        generators.require_sound()
+        require_sound_generators(runner, scratch)
         state.require_unwritten(failure, partial(step, StepRecorder(around_forward=state.around_forward)))
     if failure:
         raise Failed(failure)

@@ -20,10 +20,10 @@ from ..options import Options
 from ..processes.failures import Failed, Failure, failure_of, first_of
 from ..recording.recorder import StepRecorder
 from ..shipping.containers import flatten, map_tensors
-from ..shipping.places import CODE, Holders, Place
+from ..shipping.places import Holders, Place
 from ..step.executor import RankPart, pipeline_step
 from ..step.loss import Loss, Term
-from .copies import NOT_TORCHS, Copier, is_small, widened
+from .copies import Copier, is_small, widened
 from .divisor import Share
 from .mismatch import MismatchError
 from .noiseless import Noiseless
@@ -112,13 +112,12 @@ class Runner:
 
     def run(self, microbatches: Sequence[Microbatch], shares: Sequence[Share], how: Conditions) -> Run:
         """With no shares, the loss is not called."""
-        with self.copier.copy(how.at_least) as model:
-            with isolated():
-                before = RandomState.capture()
-                watched = self.step(model, microbatches, shares, how, StepRecorder())
-                has_drawn = before.has_moved()
-            _, found = flatten(model, lambda each: isinstance(each, (Tensor, *CODE, *NOT_TORCHS)))
-        is_random = has_drawn or any(isinstance(each, NOT_TORCHS) for each in found)
+        scratch = self.copier.copy(how.at_least)
+        with scratch as model, isolated():
+            before = RandomState.capture()
+            watched = self.step(model, microbatches, shares, how, StepRecorder())
+            is_random = before.has_moved()
+        is_random |= any(not isinstance(each, torch.Generator) for each in scratch.drawn_from())
         ranks = self.gather((watched.total(), watched.output_grads, is_random), watched.error)
         totals: Any = map(sum, zip(*ranks))  # a rank without the loss gives 0 for it
         parameters = dict(model.layers.named_parameters())

@@ -5,19 +5,17 @@ one rank have the same copy, but other micro-batches' forwards run between their
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from weakref import ReferenceType
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..processes.failures import Failure
-from ..shipping.containers import checksum, flatten
-from ..shipping.places import CODE, Contents, Key, Place
+from ..shipping.places import Contents, Key, Place
 from .mismatch import MismatchError
 from .runs import Model, Runner
-from .writes import Writes, shared_by_chunks
+from .writes import Writes, checksums, shared_by_chunks
 
 PASS_IT_ON = (
     "Remedy: pass such a value, an auxiliary loss for one, on with each layer's output, or give each layer "
@@ -105,18 +103,3 @@ def _name_of(place: Place) -> str:
     if isinstance(place, Contents):
         return f"a {type(place.owner).__name__}"
     return f"`{place.name}`" if place.name else "a tensor"
-
-
-def checksums(places: Sequence[Place], among: Iterable[Place] = ()) -> list[int]:
-    """Parameters are left out. So are the containers inside a container, which are places themselves."""
-    containers = {id(place.owner) for place in chain(places, among) if isinstance(place, Contents)}
-    return [_checksum(place, containers if isinstance(place, Contents) else set()) for place in places]
-
-
-def _checksum(place: Place, left_out: set[int]) -> int:
-    value = place.owner if isinstance(place.owner, set) else place.get()
-    opaque = (Tensor, set, ReferenceType, *CODE)  # an RNN has weak references, which pickling leaves out
-    structure, found = flatten(value, lambda each: id(each) in left_out or isinstance(each, opaque))
-    tensors = [each for each in found if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
-    sets = [sorted(map(checksum, each)) for each in found if isinstance(each, set)]  # their order is chance
-    return checksum([structure, sets, *(each for each in tensors if not nn.parameter.is_lazy(each))])

@@ -1,14 +1,11 @@
 """Find every micro-batch's counts.
 
 Before the step no real output exists, so a copy of the loss is called on the real targets, with an earlier
-output standing in. A count of something that comes through the layers, such as a mask, is *late*: only the
-step shows it. That is too late to weigh the micro-batches by, but in time to stop the update.
+output standing in. What comes through the layers is left to watch.py.
 """
 
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -39,7 +36,6 @@ class Counter:
         self.kind: object = None  # which are alike in all but their tensors' numbers and sizes
         self.is_late = False
         self.may_branch_late = False  # the output holds plain values, such as a task's name
-        self.late: dict[int, Counts] = defaultdict(dict)  # this process's, in the call under way
 
     def table(self, microbatches: Sequence[Microbatch], calls_loss: bool, with_sizes: bool = False) -> Table:
         """The sizes of plain means matter only among micro-batches whose samples differ in shape."""
@@ -79,21 +75,6 @@ class Counter:
         self.is_late |= bool(totals(output, "output"))
         _, found = flatten(output, lambda each: isinstance(each, Tensor | type | str | int))
         self.may_branch_late |= any(isinstance(each, str | int) for each in found)
-
-    @contextmanager
-    def counting_layers(self, microbatch: int, stage: int) -> Iterator[None]:
-        with CountingMode() as mode:
-            yield
-        self._note_late(microbatch, mode.counts, f"stage {stage}")
-
-    def counting_loss(self, microbatch: int, output: Any, targets: Any) -> Tensor:
-        with CountingMode(output, targets) as mode:
-            loss = self.runner.model.loss_fn(output, targets)
-        self._note_late(microbatch, mode.branch | mode.counts | totals(output, "output"), "loss")
-        return loss
-
-    def _note_late(self, microbatch: int, counts: Counts, where: str) -> None:
-        self.late[microbatch] |= {name._replace(late_in=where): value for name, value in counts.items()}
 
     def _rows(
         self, microbatches: Sequence[Microbatch], calls_loss: bool, with_sizes: bool

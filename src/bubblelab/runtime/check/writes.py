@@ -8,14 +8,17 @@
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from logging import Logger
 from operator import is_
 from typing import Any
+from weakref import ReferenceType
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..shipping.places import Key, Place, changed_names, entries_of, version_of
+from ..shipping.containers import checksum, flatten
+from ..shipping.places import CODE, Contents, Key, Place, changed_names, entries_of, version_of
 from ..shipping.search import find_places
 from .runs import Model
 
@@ -50,6 +53,25 @@ class Writes:
         ]
 
 
+class LateWrites:
+    """Those of the real steps that no probe has seen."""
+
+    def __init__(self, model: Model, last_stage: int) -> None:
+        of_chunks = shared_by_chunks(model, last_stage).values()
+        self.places = {place.key: place for place in chain(model.shared, *of_chunks)}
+        self.writes = Writes(self.places.values())
+        self.first = dict(zip(self.places, checksums(list(self.places.values()))))
+        self.harmless: set[Write] = set()  # a probe has passed these
+
+    def latest(self, but: Iterable[Write]) -> list[Write]:
+        """A write of what was there at first shows a probe nothing, so it waits for one that differs."""
+        return [
+            (key, name)
+            for key, name in set(self.writes.latest()).difference(self.harmless, but)
+            if checksums([self.places[key]], self.places.values()) != [self.first[key]]
+        ]
+
+
 def shared_by_chunks(model: Model, last_stage: int) -> dict[int, list[Place]]:
     """For each of this rank's virtual stages, the places that another of them has too."""
     if len(model.stages) == 1:
@@ -63,3 +85,18 @@ def shared_by_chunks(model: Model, last_stage: int) -> dict[int, list[Place]]:
         stage: [each for each in places if users[each.key] > 1 and not isinstance(each.owner, Logger)]
         for stage, places in found.items()
     }
+
+
+def checksums(places: Sequence[Place], among: Iterable[Place] = ()) -> list[int]:
+    """Parameters are left out. So are the containers inside a container, which are places themselves."""
+    containers = {id(place.owner) for place in chain(places, among) if isinstance(place, Contents)}
+    return [_checksum(place, containers if isinstance(place, Contents) else set()) for place in places]
+
+
+def _checksum(place: Place, left_out: set[int]) -> int:
+    value = place.owner if isinstance(place.owner, set) else place.get()
+    opaque = (Tensor, set, ReferenceType, *CODE)  # an RNN has weak references, which pickling leaves out
+    structure, found = flatten(value, lambda each: id(each) in left_out or isinstance(each, opaque))
+    tensors = [each for each in found if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
+    sets = [each for each in found if isinstance(each, set)]
+    return checksum([structure, sets, *(each for each in tensors if not nn.parameter.is_lazy(each))])

@@ -49,11 +49,14 @@ def map_tensors(fn: Callable[[Tensor], Tensor], value: object) -> Any:
     return unflatten(structure, [fn(tensor) for tensor in tensors])
 
 
-def checksum(value: object) -> int:
+def checksum(value: object, unordered: Any = (set, frozenset)) -> int:
     """The same for equal values that were built in the same way, in any process. Code counts by its name."""
-    structure, found = flatten(value, lambda each: isinstance(each, Tensor | type | FunctionType))
+    structure, found = flatten(value, lambda each: isinstance(each, (Tensor, type, FunctionType, *unordered)))
     total = xxh3_64(structure)
-    total.update(str([each.__qualname__ for each in found if not is_tensor(each)]).encode())
+    names = [each.__qualname__ for each in found if isinstance(each, type | FunctionType)]
+    # An item may lead back to its set, so the sets inside one are taken in the order that they have.
+    sets = [sorted(checksum(item, ()) for item in each) for each in found if isinstance(each, unordered)]
+    total.update(f"{names} {sets}".encode())
     for tensor in filter(is_tensor, found):
         dense = tensor.detach().to_dense().resolve_conj().cpu().contiguous()
         total.update(as_bytes(dense).numpy().data)

@@ -195,10 +195,10 @@ class Rank:
         own = self.grid.own_microbatches(len(batch))
         outputs = Outputs()
         with torch.no_grad(), _eval_mode(self.weights.model, self.containers):
-            checker.probe_layers(batch[0])
-            watch = partial(checker.around_forward, own.start)
-            outcome = self._run(batch[own.start : own.stop], outputs, False, autocast, watch)
-            checker.review_writes(batch)
+            watch = checker.before_predicting(batch)
+            around_forward = partial(watch.around_forward, own.start)
+            outcome = self._run(batch[own.start : own.stop], outputs, False, autocast, around_forward)
+            checker.review(watch, bool(outcome.failure))
         return replace(outcome, outputs={own[number]: value for number, value in outputs.values.items()})
 
     @_returning_failures
@@ -286,18 +286,18 @@ class Rank:
         self, batches: Sequence[Batch], training: bool, autocast: Autocast, scale: float
     ) -> Outcome:
         checker = self._checker(training, autocast)
-        terms = checker.terms(batches)
+        watch = checker.weigh(batches)
         outcomes = []
         first = 0
         for batch in batches:
             own = self.grid.own_microbatches(len(batch))
-            loss = Loss(terms[first + own.start : first + own.stop], scale)
-            watch = partial(checker.around_forward, first + own.start)
-            outcome = self._run(batch[own.start : own.stop], loss, training, autocast, watch)
+            loss = Loss(watch.terms[first + own.start : first + own.stop], scale)
+            around_forward = partial(watch.around_forward, first + own.start)
+            outcome = self._run(batch[own.start : own.stop], loss, training, autocast, around_forward)
             outcomes.append(replace(outcome, loss=loss.total()))
             first += len(batch)
         failure = first_of(each.failure for each in outcomes)
-        checker.review(batches, terms, bool(failure))
+        checker.review(watch, bool(failure))
         drew_random = any(each.drew_random for each in outcomes)
         return Outcome(failure, outcomes[-1].trace, sum(each.loss for each in outcomes), {}, drew_random)
 
