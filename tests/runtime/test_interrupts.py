@@ -140,6 +140,18 @@ def test_a_termination_of_every_process_of_the_job_keeps_the_update(start, tmp_p
     assert_gone([worker])
 
 
+@pytest.mark.slow
+def test_a_termination_ends_a_step_that_never_would_and_keeps_the_update_before(start, tmp_path):
+    script = start("train.py")
+    worker = waiting_worker(tmp_path)
+    script.terminate()
+    assert script.wait(PATIENCE) == 1
+    assert saved_biases(tmp_path) == {"0.bias": 2, "1.bias": 2}
+    (folder,) = tmp_path.glob("bubblelab-*")
+    assert (tmp_path / "errors").read_text().count(str(folder)) == 1
+    assert_gone([worker])
+
+
 BETWEEN_CALLS = """
 import gc, signal
 

@@ -20,7 +20,8 @@ from ..processes.worker import NOTICES
 PUT_OFF = [each for each in signal.Signals if each in NOTICES or each.name == "SIGCHLD"]
 # Slurm and Docker send the first, as torchrun does if a process fails. A lost ssh connection sends the other.
 ENDINGS = [each for each in NOTICES if each.name in ("SIGTERM", "SIGHUP")]
-GRACE_SECONDS = 10  # after one of those, for a script's other threads to end
+STEP_SECONDS = 3  # after one of those, for the step under way to end. Docker kills a process after 10.
+GRACE_SECONDS = 10  # and then for a script's other threads
 
 Handler = Callable[[int, FrameType | None], object] | signal.Handlers
 
@@ -34,7 +35,8 @@ class Interrupts:
 
     def __init__(self) -> None:
         self._pending = False
-        self._terminated_by = ""  # the signal's name
+        self._terminated_by = ""  # the signal's name,
+        self._terminated_at = 0.0  # and when it came
         self._deferring = False
         self._guards: dict[object, Callable[[Terminated], None] | None] = {}  # by `on_termination` block
         self._usual_handler: Callable[[int, FrameType | None], object] = signal.default_int_handler
@@ -125,7 +127,17 @@ class Interrupts:
         self._pending = True
         if not world_size():  # torchrun's processes all stop alike, with an interrupt
             self._terminated_by = signal.Signals(number).name
+            self._terminated_at = time.monotonic()
         if not self._deferring and sys.exception() is None:
+            self.raise_pending()
+
+    def raise_if_overdue(self) -> None:
+        """A step may be long, or wait for ever for a child process that the same signal has ended."""
+        if (
+            self._terminated_by
+            and _in_main_thread()
+            and time.monotonic() > self._terminated_at + STEP_SECONDS
+        ):
             self.raise_pending()
 
     def raise_pending(self) -> None:

@@ -219,7 +219,7 @@ class Workers:
     def _start_optimizer(self) -> None:
         """Its function sees its variables as they were when it was given; a sweep's loop has gone on."""
         pool = self.started()
-        pool.leave_notices_to_the_caller()
+        pool.leave_notices_to_the_caller(interrupts.raise_if_overdue)
         back, forth = changes_since(self.first_values)
         self.first_values = {}
         parcels = self._recipe_parcels(back)

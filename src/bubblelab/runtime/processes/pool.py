@@ -70,6 +70,7 @@ class Pool(Generic[Resident]):
         self.workers: list[Worker] = []
         self.settings: Settings = {}  # as the workers were last told them
         self.environment = dict(os.environ)  # likewise
+        self.give_up: Callable[[], None] = lambda: None  # called while a job runs, and may raise
         folder = new_folder()
         self.relays = [Relay(folder, rank, stream) for stream in STREAMS for rank in range(self.ranks)]
         self._end = weakref.finalize(self, _end, self.workers, self.relays, folder)
@@ -117,7 +118,8 @@ class Pool(Generic[Resident]):
                     answers[rank] = pipe.recv() if pipe.poll(SAVING_SECONDS) else None
         return answers
 
-    def leave_notices_to_the_caller(self) -> None:
+    def leave_notices_to_the_caller(self, give_up: Callable[[], None]) -> None:
+        self.give_up = give_up
         self.run([outlast_notices] * self.ranks, timeout=None)
 
     def meet(self, call: str, give_up: Callable[[], None]) -> None:
@@ -181,6 +183,7 @@ class Pool(Generic[Resident]):
                 raise failures.unfinished("deadlock", opening, running, self.ranks)
             if time.monotonic() > next_relay:
                 next_relay = time.monotonic() + HEARTBEAT
+                self.give_up()
                 for relay in self.relays:
                     relay.keep_up()
         if failed:

@@ -129,7 +129,7 @@ class TorchrunPool(Generic[Resident]):
         except Exception as error:
             return [Failure.of(error)]
 
-    def leave_notices_to_the_caller(self) -> None:
+    def leave_notices_to_the_caller(self, give_up: Callable[[], None]) -> None:
         """The worker is in the caller's process."""
 
     def meet(self, call: str, give_up: Callable[[], None]) -> None:
