@@ -10,6 +10,7 @@ import { outline } from "./timeline-paint.js";
 /** @import { Scene } from "./timeline-paint.js" */
 
 const LIFT = 8; // pixels that a dragged box rises out of its row
+const NAME_REACH = 8; // pixels above and below the middle of a box
 const LABEL_GAP = 6; // pixels kept clear between two labels on the axis
 
 /** As a schedule's text has it: "0F3". @param {Box} box */
@@ -73,7 +74,12 @@ function paintGoal(scene, time) {
   const { pen, layout, theme } = scene;
   const x = Math.round(xOf(layout, time));
   pen.fillStyle = theme.ink;
-  for (let y = layout.panels[0].top; y < layout.bottom + 4; y += 6) pen.fillRect(x - 1, y, 1.5, 3);
+  const rects = scene.model.panels[0].boxes.map((box) => rectOf(layout, box));
+  const crossed = rects.filter((rect) => rect.x + 2 < x && x < rect.x + rect.width - 2);
+  for (let y = layout.panels[0].top; y < layout.bottom + 4; y += 6) {
+    const isOnName = crossed.some((rect) => Math.abs(rect.y + rect.height / 2 - y - 1.5) < NAME_REACH);
+    if (!isOnName) pen.fillRect(x - 1, y, 1.5, 3);
+  }
   const text = `goal: ${time}`;
   const reach = pen.measureText(text).width / 2 + LABEL_GAP;
   hideTimes(scene, x - reach, x + reach);
