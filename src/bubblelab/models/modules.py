@@ -17,3 +17,10 @@ def put(model: nn.Module, name: str, tensor: Tensor) -> None:
     """In place of the parameter or buffer of that name."""
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def saved_buffers(layers: nn.Module) -> dict[str, Tensor]:
+    """Those that state_dict leaves out are caches and constants."""
+    buffers = {name: each for name, each in layers.named_buffers() if not nn.parameter.is_lazy(each)}
+    saved = layers.state_dict(keep_vars=True) if buffers else {}
+    return {name: buffer for name, buffer in buffers.items() if name in saved}

@@ -15,7 +15,7 @@ from .counts import BRANCH, Counts
 from .divisor import ONE, SAMPLES, STATED, Pair, Rule, Share, Table
 from .probe import Probe, probe
 from .runs import Runner
-from .tables import Counter
+from .tables import LossCounter
 from .trial import Trial
 from .watch import Watch
 from .writes import LateWrites
@@ -35,7 +35,7 @@ class Checker:
         self.options = runner.options
         self.compares = self.options.check and not self.options.per_microbatch
         self.stated = divisor.stated_rule(self.options)
-        self.counter = Counter(runner)
+        self.counter = LossCounter(runner)
         self.probed: Probe | None = None
         self.has_predicted = False
         self.in_order = 0  # the most micro-batches that have been held against running them in turn

@@ -10,7 +10,7 @@ from .mismatch import MismatchError
 from .runs import Model, Runner
 
 
-class Strays:
+class ParameterCopies:
     """Make it before a step on a scratch copy of the model, whose `tensors` these are."""
 
     def __init__(self, runner: Runner, model: Model, tensors: list[Tensor]) -> None:
@@ -27,7 +27,7 @@ class Strays:
             if (runner.options.replicas > 1 or id(each) in shared) and not nn.parameter.is_lazy(each)
         ]
 
-    def require_none(self, used: set[int]) -> None:
+    def require_in_step(self, used: set[int]) -> None:
         """After the step, which has `used` these of the other ranks' tensors. All processes call it."""
         self._require_trained(used)
         self._require_up_to_date(used)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from ...models.modules import saved_buffers
 from ..batches.microbatches import Microbatch
 from ..host.random_state import RandomState
 from ..processes.failures import Failed, failure_of, first_of
@@ -17,9 +18,9 @@ from .derivatives import WholeDerivatives
 from .divisor import Share
 from .generators import require_sound_generators
 from .noiseless import Noiseless
-from .runs import AS_GIVEN, Model, Runner, Watched, isolated, saved_buffers
+from .parameter_copies import ParameterCopies
+from .runs import AS_GIVEN, Model, Runner, TrialLoss, isolated
 from .shared_state import SharedState
-from .strays import Strays
 
 
 class Probe(NamedTuple):
@@ -34,54 +35,54 @@ class Probe(NamedTuple):
 
 def probe(runner: Runner, microbatch: Microbatch, with_loss: bool) -> tuple[Probe, list]:
     """Every process calls this at once. The list holds the output, on the rank with the last layer."""
-    watch = partial(_watch, runner, microbatch, with_loss)
+    probe_once = partial(_probe_once, runner, microbatch, with_loss)
     try:
-        probed, outputs = watch(measures=True, noiseless=False)
+        probed, outputs = probe_once(measures=True, noiseless=False)
     except Failed as error:
         if "saved tensor hooks" not in error.failure.message:  # torch.func refuses those that measure
             raise
-        probed, outputs = watch(measures=False, noiseless=False)
+        probed, outputs = probe_once(measures=False, noiseless=False)
     if probed.met_noise:  # chance may have skipped a layer
         with suppress(Failed):  # a failure that comes with holding noise still is not the model's
-            watch(measures=False, noiseless=True)
+            probe_once(measures=False, noiseless=True)
     return probed, outputs
 
 
-def _watch(
+def _probe_once(
     runner: Runner, microbatch: Microbatch, with_loss: bool, measures: bool, noiseless: bool
 ) -> tuple[Probe, list]:
     scratch = runner.copier.copy()
     with scratch as model, isolated():
-        strays, state = Strays(runner, model, scratch.tensors), SharedState(runner, model)
+        parameters, state = ParameterCopies(runner, model, scratch.tensors), SharedState(runner, model)
         versions = [(name, buffer, buffer._version) for name, buffer in saved_buffers(model.layers).items()]
         how = AS_GIVEN._replace(no_grad=not with_loss, noiseless=noiseless)
         step = partial(runner.step, model, [microbatch], [Share(1.0)] if with_loss else [], how)
         recorder = StepRecorder(memory=measures, ignore=scratch.tensors, around_forward=state.around_forward)
-        reader = Noiseless(None, watched=strays.of_other_ranks)
+        reader = Noiseless(None, watched=parameters.of_other_ranks)
         random_state = RandomState.capture()
         with reader if reader.watched else nullcontext(), WholeDerivatives():
-            watched = step(recorder)
-        found = _learned(model, watched, recorder, met_noise=random_state.has_moved())
+            loss = step(recorder)
+        found = _learned(model, loss, recorder, met_noise=random_state.has_moved())
         runner.moving_buffers = [name for name, buffer, version in versions if buffer._version != version]
 
-        probes, failures = zip(*runner.part.channel.all_gather((found, failure_of(watched.error))))
+        probes, failures = zip(*runner.part.channel.all_gather((found, failure_of(loss.error))))
         failure = first_of(failures)
-        strays.require_none(reader.used)
+        parameters.require_in_step(reader.used)
         require_sound_generators(runner, scratch)
         state.require_unwritten(failure, partial(step, StepRecorder(around_forward=state.around_forward)))
     if failure:
         raise Failed(failure)
-    return Probe(*map(max, zip(*probes))), list(watched.outputs.values())
+    return Probe(*map(max, zip(*probes))), list(loss.outputs.values())
 
 
-def _learned(model: Model, watched: Watched, recorder: StepRecorder, met_noise: bool) -> Probe:
+def _learned(model: Model, loss: TrialLoss, recorder: StepRecorder, met_noise: bool) -> Probe:
     """On this rank."""
-    floats = [*model.layers.parameters(), *watched.values.values()]
+    floats = [*model.layers.parameters(), *loss.values.values()]
     return Probe(
         activation_bytes=max((sample.bytes for sample in recorder.trace().memory), default=math.inf),
         met_noise=met_noise,
         has_narrow_floats=any(each.dtype != torch.float64 for each in floats),
-        has_scalars=any(each.requires_grad and each.numel() == 1 for each in flatten(watched.outputs)[1]),
+        has_scalars=any(each.requires_grad and each.numel() == 1 for each in flatten(loss.outputs)[1]),
         batch_norm=next((name for name, each in model.layers.named_modules() if _mixes_samples(each)), ""),
     )
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ...models.modules import saved_buffers
 from ..batches.microbatches import Microbatch, together
 from ..host.random_state import RandomState, kept_random_state
 from ..host.settings import FULL_PRECISION, changed_settings
@@ -68,7 +69,7 @@ class Run(NamedTuple):
     is_random: bool
 
 
-class Watched(Loss):
+class TrialLoss(Loss):
     """A loss that keeps the outputs that pass into it. With no terms, that is all that it does."""
 
     def __init__(self, terms: Sequence[Term], takes_grads: bool) -> None:
@@ -115,15 +116,15 @@ class Runner:
         scratch = self.copier.copy(how.at_least)
         with scratch as model, isolated():
             before = RandomState.capture()
-            watched = self.step(model, microbatches, shares, how, StepRecorder())
+            loss = self.step(model, microbatches, shares, how, StepRecorder())
             is_random = before.has_moved()
         is_random |= any(not isinstance(each, torch.Generator) for each in scratch.drawn_from())
-        ranks = self.gather((watched.total(), watched.output_grads, is_random), watched.error)
+        ranks = self.gather((loss.total(), loss.output_grads, is_random), loss.error)
         totals: Any = map(sum, zip(*ranks))  # a rank without the loss gives 0 for it
         parameters = dict(model.layers.named_parameters())
         grads = {name: _folded(each.grad) for name, each in parameters.items() if each.grad is not None}
         small = {name: each for name, each in parameters.items() if is_small(each)}
-        outputs = [output for _, output in sorted(watched.outputs.items())]
+        outputs = [output for _, output in sorted(loss.outputs.items())]
         return Run(outputs, grads, small | saved_buffers(model.layers), *totals)
 
     def step(
@@ -133,7 +134,7 @@ class Runner:
         shares: Sequence[Share],
         how: Conditions,
         recorder: StepRecorder,
-    ) -> Watched:
+    ) -> TrialLoss:
         """As many steps as these micro-batches need, on a copy of the model."""
         if how.eval_mode or not self.training:
             model.layers.eval()
@@ -152,19 +153,19 @@ class Runner:
         part = replace(self.part, stages=model.stages, sizes=None, recompute=recompute)
         backward = self.training and bool(shares)
         takes_grads = not backward and how.at_least is not None
-        watched = Watched([share.term(model.loss_fn) for share in shares], takes_grads)
+        loss = TrialLoss([share.term(model.loss_fn) for share in shares], takes_grads)
         room = 1 if how.in_turn else self.options.schedule.microbatches
         with (
             torch.set_grad_enabled(not how.no_grad),
             Noiseless(how.at_least) if how.noiseless else nullcontext(),
         ):
             for first in range(0, len(microbatches), room):
-                watched.first = first
+                loss.first = first
                 error = pipeline_step(
-                    part, microbatches[first : first + room], watched, recorder, backward, autocast
+                    part, microbatches[first : first + room], loss, recorder, backward, autocast
                 )
-                watched.error = watched.error or error
-        return watched
+                loss.error = loss.error or error
+        return loss
 
     def gather(self, own: T, error: Exception | None = None) -> list[T]:
         """The value of each rank of the first replica, unless some process has an error."""
@@ -239,10 +240,3 @@ def _move_off_zero(parameter: nn.Parameter) -> None:
 
 def _pattern_like(tensor: Tensor) -> Tensor:
     return torch.arange(tensor.numel(), device=tensor.device).cos().view(tensor.shape)
-
-
-def saved_buffers(layers: nn.Module) -> dict[str, Tensor]:
-    """Those that state_dict leaves out are caches and constants."""
-    buffers = {name: each for name, each in layers.named_buffers() if not nn.parameter.is_lazy(each)}
-    saved = layers.state_dict(keep_vars=True) if buffers else {}
-    return {name: buffer for name, buffer in buffers.items() if name in saved}

@@ -25,7 +25,7 @@ from .runs import AS_GIVEN, Runner
 _in_float32 = partial(widened, at_least=torch.float32)  # a sum in bfloat16 cannot count to 257
 
 
-class Counter:
+class LossCounter:
     """Every process has one, and gets the same tables. The rank with the last layer calls the loss."""
 
     def __init__(self, runner: Runner) -> None:

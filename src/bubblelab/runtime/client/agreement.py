@@ -69,7 +69,7 @@ def same_changes(pool: AnyPool, originals: Originals) -> list[list[Change]]:
     return changes
 
 
-def require_no_stray_writes(pool: AnyPool, originals: Originals) -> None:
+def require_loads_on_holders(pool: AnyPool, originals: Originals) -> None:
     """Has a process loaded or frozen weights that their holder has not?
 
     With DDP, it is usual to load on rank 0 alone. Values cannot tell, since processes with no common seed

@@ -4,17 +4,12 @@ import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from functools import partial
 from itertools import chain
 from logging import Logger
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
-from xxhash import xxh3_64_intdigest
 
 from ..processes.torchrun import world_size
 from ..shipping.classes import name_alike
@@ -36,21 +31,9 @@ from ..shipping.places import (
 )
 from ..shipping.search import find_places
 from ..shipping.users_code import users_classes
-from .data_writes import counter_of
+from .fingerprints import WatchedTensor
 from .outdated import add_hooks, load_counts
 from .resets import Resets
-
-SAMPLED = 2**12  # numbers of each tensor, at least. Reading them all would take longer than a step on GPUs.
-INTEGERS = {1: torch.int8, 2: torch.int16}  # stand in for the narrow floats that NumPy lacks
-
-
-class Fingerprint(NamedTuple):
-    """What tells that a tensor has changed. A write through NumPy shows only in the checksum."""
-
-    version: int
-    address: int
-    checksum: int
-    requires_grad: bool
 
 
 class Originals:
@@ -115,8 +98,7 @@ class Originals:
         self.variables = {place: place.get() for place in places if isinstance(place, Variable)}
         self.imported = [place for place in self.variables if is_imported(place)] if world_size() else []
         self.lent_contents = [place for place in self.contents if id(place.owner) in self.lent]
-        self.tensors = {p: _watched(p.get(), on_gpus) for p in places if isinstance(p, TensorPlace)}
-        self.fingerprints = {place: _fingerprint(*each) for place, each in self.tensors.items()}
+        self.tensors = {p: WatchedTensor(p.get(), on_gpus) for p in places if isinstance(p, TensorPlace)}
         self.loads = {place: load_counts.get(place.owner) for place in self.tensors if place.name}
         self.resets.watch([each for own in self.sent for each in own.objects.values()])
 
@@ -136,7 +118,7 @@ class Originals:
             or any(type(place.owner) is not kind for place, kind in self.kinds.items())
             or any(map(self._redefined, self.definitions))
             or any(map(self.has_imported, range(len(self.parts))))
-            or [_fingerprint(*each) for each in self.tensors.values()] != list(self.fingerprints.values())
+            or any(each.fingerprint() != each.first for each in self.tensors.values())
         )
 
     def has_imported(self, rank: int) -> bool:
@@ -158,8 +140,9 @@ class Originals:
         saved = nn.ModuleList(chain(*self._modules())).state_dict(keep_vars=True)
         weights = set(map(id, saved.values()))
         tensors = [p.get() for own in self.found for p in own.places if isinstance(p, TensorPlace)]
-        arrays = [_watched(each, sampled=False)[1]() for each in tensors if id(each) not in weights]
-        return {(a.shape, _checksum(a)) for a in arrays if a.size > 1 and not a.dtype.hasobject}
+        watched = [WatchedTensor(each, sampled=False) for each in tensors if id(each) not in weights]
+        arrays = [(each.numbers(), each.first.checksum) for each in watched]
+        return {(a.shape, checksum) for a, checksum in arrays if a.size > 1 and not a.dtype.hasobject}
 
     def have_other_parameters(self) -> bool:
         now = self._parameters()
@@ -191,7 +174,7 @@ class Originals:
 
     def has_new_values(self, place: TensorPlace) -> bool:
         watched = self.tensors[place]
-        return place.get() is not watched[0] or _is_written(self.fingerprints[place], _fingerprint(*watched))
+        return place.get() is not watched.tensor or watched.is_written()
 
     def _unloaded(self) -> list[TensorPlace]:
         return [place for place, loads in self.loads.items() if load_counts.get(place.owner) == loads]
@@ -219,12 +202,11 @@ class Originals:
         if isinstance(place, Variable):
             return None if place.get() is self.variables[place] else (place, place.get())
         if isinstance(place, TensorPlace):
-            tensor = self.tensors[place][0]
-            latest = _fingerprint(*self.tensors[place])
-            if _is_written(self.fingerprints[place], latest):
-                values = tensor.detach() if isinstance(tensor, Tensor) else tensor.copy()
-                return place, (values, latest.requires_grad)
-            return None if latest == self.fingerprints[place] else (place, (None, latest.requires_grad))
+            watched = self.tensors[place]
+            if (latest := watched.fingerprint()) == watched.first:
+                return None
+            values = watched.tensor.detach() if isinstance(watched.tensor, Tensor) else watched.tensor.copy()
+            return place, (values if watched.is_written() else None, latest.requires_grad)
         now, old = place.get(), self.contents[place]
         if place.of_attributes and type(place.owner) is not self.kinds[place]:
             now["__class__"] = type(place.owner)
@@ -250,45 +232,6 @@ class Originals:
 def _views(container: Any) -> tuple[Iterable, ...]:
     """All that it holds, now and later."""
     return (dict.keys(container), dict.values(container)) if isinstance(container, dict) else (container,)
-
-
-def _watched(tensor: Any, sampled: bool) -> tuple[Any, Callable[[], np.ndarray], Tensor | None]:
-    """The tensor, what gives its numbers, and the counter of writes through a parameter's `.data`."""
-    if not isinstance(tensor, nn.Parameter):
-        # A layer may resize a buffer. That frees the memory of a view, and `.numpy()` would forbid it.
-        return tensor, partial(_numbers, tensor, sampled, np.from_dlpack), None
-    numbers = _numbers(tensor, sampled, Tensor.numpy)
-    return tensor, lambda: numbers, counter_of(tensor)
-
-
-def _numbers(tensor: Any, sampled: bool, as_array: Callable[[Tensor], np.ndarray]) -> np.ndarray:
-    array = tensor
-    if isinstance(tensor, Tensor):
-        array = np.empty(0)
-        with suppress(RuntimeError, TypeError, ValueError, BufferError):  # it is sparse or lazy
-            if tensor.is_cpu:
-                array = as_array(tensor.detach().view(INTEGERS.get(tensor.itemsize, tensor.dtype)))
-    if sampled and array.flags.c_contiguous:
-        array = array.reshape(-1)[:: array.size // SAMPLED | 1]  # odd, so as to fall in step with few rows
-    return array
-
-
-def _checksum(numbers: np.ndarray) -> int:
-    return xxh3_64_intdigest(numbers.ravel("K"))  # type: ignore[arg-type]
-
-
-def _fingerprint(tensor: Any, read: Callable[[], np.ndarray], counter: Tensor | None) -> Fingerprint:
-    numbers = read()
-    checksum = _checksum(numbers)
-    if isinstance(tensor, np.ndarray):
-        return Fingerprint(0, 0, checksum, False)
-    address = tensor.data_ptr() if numbers.size else 0
-    version = version_of(tensor) + (0 if counter is None else counter._version)
-    return Fingerprint(version, address, checksum, tensor.requires_grad)
-
-
-def _is_written(before: Fingerprint, latest: Fingerprint) -> bool:
-    return latest._replace(requires_grad=before.requires_grad) != before
 
 
 def _release(hooks: list[Any], resets: Resets) -> None:

@@ -22,7 +22,7 @@ from ..shipping.parcels import Change, Parcel
 from ..shipping.search import classes_in
 from ..training.placement import modules_of, ranks_of_layers
 from ..training.rank import Layout, Outcome, Rank
-from .agreement import on_all_or_none, require_no_stray_writes, require_same_constants
+from .agreement import on_all_or_none, require_loads_on_holders, require_same_constants
 from .changes import Originals
 from .interrupts import interrupts
 from .outdated import Outdated
@@ -196,7 +196,7 @@ class Workers:
             ranks = [process % stages for process in pool.local_ranks]
             parcels: Iterable[Parcel] = (originals.parcel(rank, []) for rank in ranks)  # one at a time
             if pool.has_other_callers:
-                require_no_stray_writes(pool, originals)
+                require_loads_on_holders(pool, originals)
                 self.compare_constants(originals)
                 parcels = on_all_or_none(pool, partial(list, parcels))
             builders = (

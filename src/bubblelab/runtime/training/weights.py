@@ -7,9 +7,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ...models.modules import put
+from ...models.modules import put, saved_buffers
 from ...models.names import Names
-from ..check.runs import saved_buffers
 from ..comm.channel import all_gather
 from ..comm.grid import Grid
 from ..host.devices import device

@@ -39,16 +39,18 @@ def make_rows(owners: list[Owner], graded: Copies, rules: Rules, due: datetime |
     handed_in = (lab for result in results for lab in dict.fromkeys(grade.lab for _, grade in result))
     labs: list[LabId | None] = [rules.lab] if rules.lab is not None else [*labs_set(handed_in)] or [None]
     with_notebooks = {(file.source, each.student) for each in owners for file in each.files if file.notebook}
-    strays = [(owner, grade) for owner, result in zip(owners, results) if owner.doubt for _, grade in result]
+    unmatched = [
+        (owner, grade) for owner, result in zip(owners, results) if owner.doubt for _, grade in result
+    ]
     rows = []
     for owner, result in zip(owners, results):
         by_lab = defaultdict(list)
         for file, grade in result:
             by_lab[grade.lab].append((file, grade))
-        rivals = [grade for stray, grade in strays if owner.listed and _is_candidate(owner.student, stray)]
+        rivals = [grade for other, grade in unmatched if owner.listed and _is_candidate(owner.student, other)]
         mine = [_best_row(owner, copies, rivals, rules, due) for copies in by_lab.values()]
         if not by_lab.keys().isdisjoint(labs):
-            mine = [row if row.grade.lab in (*labs, None) else _as_a_stray(row) for row in mine]
+            mine = [row if row.grade.lab in (*labs, None) else _of_an_unset_lab(row) for row in mine]
         lacking = [lab for lab in labs if lab not in by_lab]
         if owner.listed or owner.student.canvas_id:
             mine = [row for row in mine if row.grade.lab is not None or labs == [None]]
@@ -62,7 +64,7 @@ def make_rows(owners: list[Owner], graded: Copies, rules: Rules, due: datetime |
             elif owner.files and has_no_lab:
                 mine.append(_unusable_row(owner, lab, due))
             else:
-                mine.append(_missing_row(owner, lab, others, bool(strays)))
+                mine.append(_missing_row(owner, lab, others, bool(unmatched)))
         rows += sorted(mine, key=lambda row: course_order(row.grade.lab or 0))
     return rows
 
@@ -86,14 +88,14 @@ def _as_the_class_was_set(grade: Grade, names: Counter[str]) -> Grade:
     return grade
 
 
-def _as_a_stray(row: Row) -> Row:
+def _of_an_unset_lab(row: Row) -> Row:
     """A whole folder also holds labs that were not begun, or that were finished after their deadline."""
     why = "It came with another lab, and few handed this one in. If it counts, grade this notebook alone."
     return replace(row, grade=doubted(row.grade, why))
 
 
-def _is_candidate(student: Student, stray: Owner) -> bool:
-    return any(each.record is student.record for each in stray.candidates)
+def _is_candidate(student: Student, owner: Owner) -> bool:
+    return any(each.record is student.record for each in owner.candidates)
 
 
 def _stands_for_a_student(owner: Owner, with_notebooks: set[tuple[Path, Student]]) -> bool:
@@ -154,12 +156,12 @@ def _unusable_row(owner: Owner, lab: LabId | None, due: datetime | None) -> Row:
     return Row(owner.student, grade, "unusable", late, bool(owner.doubt), files)
 
 
-def _missing_row(owner: Owner, lab: LabId | None, others: list[str], has_strays: bool) -> Row:
+def _missing_row(owner: Owner, lab: LabId | None, others: list[str], has_unmatched: bool) -> Row:
     """It has no mark, since their work may be in another batch. `others` are their labs that were not set."""
     doubts = []
     if others:
         doubts.append(f"They handed in {_few(others)}, of a lab that was not set. It may be the wrong file.")
-    if has_strays:
+    if has_unmatched:
         doubts.append("See first whether a submission that matches nobody is theirs.")
     grade = _no_notebook(lab, "was handed in", " ".join(doubts))
     return Row(owner.student, replace(grade, regrade=bool(doubts)), "missing", unmatched=bool(owner.doubt))
