@@ -16,6 +16,17 @@ def place(sizes, capacity, headroom=lambda device: 0):
     return [*place(sizes[:start], capacity, headroom), sizes[start:]]
 
 
+def forgetting_the_first_layer(sizes, capacity):
+    devices, largest = [[]], 0
+    for size in sizes:
+        largest = max(largest, size)
+        if sum(devices[-1]) + size + largest > capacity:
+            devices.append([])
+            largest = 0
+        devices[-1].append(size)
+    return devices
+
+
 def ring(direction=1, in_place=False):
     def answer(mine, rank, ranks):
         theirs = mine if in_place else torch.empty_like(mine)
@@ -107,7 +118,11 @@ def middle(block):
 
 
 WRONG = {
-    "step_traffic": [(traffic(1, 0.5, 0.5), "leaves out the gradients"), (traffic(1, 1, 1 / 8), "in bits")],
+    "step_traffic": [
+        (traffic(1, 0.5, 0.5), "leaves out the gradients"),
+        (traffic(1, 1, 1 / 8), "in bits"),
+        (traffic(1, 1, 1000), "Check the unit"),
+    ],
     "place_layers": [
         (lambda sizes, capacity: place(sizes, capacity - 1), "exactly full"),
         (lambda sizes, capacity: place(sorted(sizes), capacity), "out of order"),
@@ -117,6 +132,7 @@ WRONG = {
         (place, "needs 100 GB.*not the headroom"),
         (lambda sizes, capacity: place(sizes, capacity, lambda device: device[-1]), "needs 100 GB"),
         (lambda sizes, capacity: place(sizes, capacity - max(sizes)), "and 2 would do"),
+        (forgetting_the_first_layer, r"(?s)sizes=\[40, 30.*needs 90 GB"),
     ],
     "turn_ring": [
         (derived(lambda names: names["broken_ring"]), "cannot all begin with the same call"),

@@ -172,6 +172,8 @@ WRONG = {
         (gathered(combine=lambda down, up: down - up), "twice the offset"),
         (lambda row, rank, stages: rank and gathered()(row, rank, stages), "join a collective, rank 0 too"),
         (gathered(pick=np.mean), "Only the quickest"),
+        (gathered(pick=lambda gaps: gaps[0]), "uneven=True"),
+        (gathered(pick=lambda gaps: min(gaps[0], gaps[-1])), "uneven=True"),
         (gathered(total=lambda steps: steps[-1]), "add up along"),
     ],
     "cure_stages": [

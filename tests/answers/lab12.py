@@ -92,7 +92,7 @@ def with_a_mask(options=lambda mask: {"attn_mask": mask}, trims_first=False):
     return answer
 
 
-def as_in_the_lesson(own_group=True, with_prompt=False):
+def as_in_the_lesson(own_group=True, with_prompt=False, blocks=False):
     """Every send is an isend, and rank 0 starts all the prompts before it takes a token."""
 
     def answer(stage, prompts, rank, stages):
@@ -100,6 +100,8 @@ def as_in_the_lesson(own_group=True, with_prompt=False):
         outbox, in_flight = [], []
 
         def send(tensor, to=rank + 1, group=None):
+            if blocks and to > 0:
+                return dist.send(tensor, to)
             outbox.append((dist.isend(tensor, to, group=group), tensor))
 
         def receive(tensor, source=rank - 1, group=None):
@@ -210,6 +212,7 @@ WRONG = {
         (in_rounds(resends=True), "all but the newest"),
         (in_rounds(stops=False), "after its END"),
         (as_in_the_lesson(own_group=False), "block each other"),
+        (as_in_the_lesson(blocks=True), "Only a first message"),
         (as_in_the_lesson(with_prompt=True), "without its prompt"),
     ],
     "next_batch": [

@@ -60,6 +60,17 @@ def latest_first(kinds="BW", queues=True, overlaps=True, ranks=None):
     return answer
 
 
+def by_number(reverse):
+    def answer(trace, seconds):
+        ends = [0] * len(trace.rows)
+        for rank, row in enumerate(trace.rows):
+            for stage, ready in sorted({e.action.stage: e.end for e in row}.items(), reverse=reverse):
+                ends[rank] = max(ends[rank], ready) + seconds[stage]
+        return max(ends)
+
+    return answer
+
+
 def by_all_reduce(sums=True, masks=True, causal=True, folded=True, mean=False):
     """Each rank writes its tokens into zeros, so that a sum gathers them in the sequence's order."""
 
@@ -136,6 +147,8 @@ WRONG = {
         (latest_first(queues=False), "one link"),
         (latest_first(kinds="BI"), "the last W"),
         (latest_first(ranks=1), "Rank 0 need not"),
+        (by_number(reverse=False), "order of their numbers"),
+        (by_number(reverse=True), "late_w=True"),
     ],
     "context_gradients": [
         (by_all_reduce(sums=False), "queries alone"),

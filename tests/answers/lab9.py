@@ -6,6 +6,7 @@ from itertools import accumulate, combinations
 
 import cloudpickle
 import numpy as np
+import torch
 from torch.distributed.pipelining import PipelineStage
 from torch.nn.functional import cross_entropy, mse_loss
 
@@ -60,9 +61,9 @@ def by_tokens(all_targets, microbatches, skip_empty=True):
     return loss_fn
 
 
-def skipping(all_targets, microbatches):
+def skipping(all_targets, microbatches, zero=0.0):
     loss_fn = by_tokens(all_targets, microbatches)
-    return lambda logits, targets: loss_fn(logits, targets) if (targets >= 0).any() else 0.0
+    return lambda logits, targets: loss_fn(logits, targets) if (targets >= 0).any() else zero
 
 
 def as_a_number(all_targets, microbatches):
@@ -116,6 +117,7 @@ WRONG = {
         (lambda targets, count: by_tokens(targets, 1), "divided by M twice"),
         (partial(by_tokens, skip_empty=False), "all padding"),
         (skipping, "cannot be skipped"),
+        (partial(skipping, zero=torch.tensor(0.0)), "(?s)Micro-batch 0's loss.*cannot be skipped"),
         (as_a_number, "has no graph"),
     ],
     "accumulate_on_pytorch": [

@@ -60,6 +60,11 @@ SPLITS = "inputs.tensor_split(job.microbatches)\n    targets = job.targets.tenso
 WAIT = "handles.pop(action).wait()"
 GPIPE = '[(rank, kind, m) for kind in "FB" for m in range(job.microbatches)]'
 
+ONE_HANDLE = """class Latest(dict):
+        def __setitem__(self, action, handle):
+            self.clear()
+            self.update({action: handle})
+    handles = Latest()"""
 WRONG = {
     "Stage": slips(
         "Stage",
@@ -83,6 +88,7 @@ WRONG = {
         ("width, device=", "width, dtype=torch.float32, device=", "activations' dtype"),
         ("*inputs[m].shape", "*inputs[-1].shape", "rows of that micro-batch"),
         (WAIT, "handles[action].wait()", "Memory grows with M"),
+        ("handles = {}", ONE_HANDLE, "late_waits=True"),
         ("isend(results.pop(action)", "isend(results[action]", "a result that has been sent"),
         (WAIT, "action in results and handles.pop(action).wait()", "never called wait.. on its isend"),
         (WAIT, f"handles[action].wait(); {WAIT}", "waits twice"),

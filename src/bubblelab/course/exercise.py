@@ -28,6 +28,7 @@ class Exercise:
     given: Callable[[Random], Case] | None = None  # a numeric question's only case, from the class's seed
     may_use: Sequence[str] = ()  # toolkit functions that the answer may call, such as "simulate"
     reward: Callable[..., None] | None = None  # given the attempt, shows a correct answer at work
+    later_cases: int = 0  # the last so many `cases`, which an earlier release's notebook is spared
 
     def given_case(self, seed: int) -> Case:
         if self.given is None:

@@ -34,7 +34,7 @@ class Notebook:
     seed: int | None = None
     problem: str = ""  # why it could be read only in part, or not at all
     student: str | None = None  # the ID in its `bl.Lab(...)`
-    was_set_on_a_laxer_link: bool = False  # by a release that did not judge every lab on the strict one
+    is_of_earlier_release: bool = False  # which had fewer cases, and did not judge all on the strict link
     helpers: tuple[tuple[str, bytes], ...] = ()  # the .py files beside it, each with its name there
 
     def texts(self, *kinds: str) -> list[str]:
@@ -65,7 +65,7 @@ def parse(name: str, data: bytes) -> Notebook:
         return Notebook(name, problem="The notebook comes from a newer bubblelab; upgrade this one.")
     is_earlier = _whole(stamp.get("lab")) is not None and "link" not in stamp
     return Notebook(
-        name, tuple(cells), problem=problem, was_set_on_a_laxer_link=is_earlier, **_set_up(cells, stamp)
+        name, tuple(cells), problem=problem, is_of_earlier_release=is_earlier, **_set_up(cells, stamp)
     )
 
 

@@ -44,3 +44,21 @@ def test_messages_that_only_gloo_lets_through_cost_a_released_notebook_no_mark_u
     submission = parse("lab.ipynb", json.dumps(document).encode())
     (mark,) = mark_notebook(Task(submission, original(7), 7, 0, 60, 1)).marks
     assert "strict link" in mark.message and ("strict link" in mark.doubt) == is_released
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_released", [True, False])
+def test_a_case_that_was_added_later_costs_a_released_notebook_nothing(is_released, monkeypatch):
+    document = json.loads((ROOT / "solutions" / "09_production.ipynb").read_text())
+    (cell,) = (each for each in document["cells"] if "def loss_for_padding" in "".join(each["source"]))
+    opening = "def loss_fn(logits, targets):\n"
+    skip = "        if (targets == -100).all():\n            return logits.new_zeros(())\n"
+    cell["source"] = "".join(cell["source"]).replace(opening, opening + skip)
+    if is_released:
+        del document["metadata"]["bubblelab"]["link"]
+    only = {"loss_for_padding": labs.exercises(9)["loss_for_padding"]}
+    monkeypatch.setattr(labs, "exercises", lambda *_: only)
+    monkeypatch.setattr(extraction, "one_at_a_time", lambda *_: [])
+    submission = parse("lab.ipynb", json.dumps(document).encode())
+    (mark,) = mark_notebook(Task(submission, original(9), 9, 0, 60, 1)).marks
+    assert mark.points == (3 if is_released else 0) and not mark.doubt

@@ -15,6 +15,10 @@ RULE = (
     "It is a deadlock there: a rank's calls form one queue, and a transfer starts only when it is first at "
     "both its ends. An isend keeps its place too, unless it is posted by batch_isend_irecv."
 )
+FIRST_MESSAGE = (
+    "Only a first message is stuck. NCCL may connect two ranks on first use, in each group and direction, "
+    "and until then even an isend or an irecv blocks. Send a small message that way beforehand."
+)
 COLLECTIVES = (
     "The ranks' collectives do not match. Each member of the group, by default every rank, must make the "
     "same calls in the same order, with tensors of the sizes that the others expect."
@@ -57,9 +61,10 @@ def launch_tapped(
             raise
         except Wrong as wrong:
             failure = wrong
-        fault = replay(read_logs(folder, ranks))
+        logs = read_logs(folder, ranks)
         finished = {int(path.stem) for path in folder.glob("*.finished")}
 
+    fault = replay(logs)
     opening = failure or "It ran on gloo, but on the strict link it fails, as it can on NCCL."
     verdict = Wrong if failure else OnlyOnGloo
     if fault and fault.kind == "wrong tensor":
@@ -70,6 +75,8 @@ def launch_tapped(
     # A rank that is neither stuck nor finished has crashed, and the others wait only because of that.
     if fault and len(finished | fault.calls.keys()) == ranks:
         cause = _plain_cause(fault, finished - fault.calls.keys(), line) or deadlock
+        if not failure and not replay(logs, connected=True):
+            cause = FIRST_MESSAGE
         raise verdict("\n".join([str(opening), *([] if failure else [RULE]), str(fault), cause]))
     if failure:
         raise failure

@@ -77,6 +77,7 @@ def near(actual: float, expected: float, what: str, mistakes: Mapping[str, float
     """Within 0.5%. The expected number is the whole answer, so the message leaves it out."""
     if not math.isclose(actual, expected, rel_tol=0.005):
         side = "high" if actual > expected else "low"
+        mistakes = {**mistakes, "Check the unit.": expected * (1000 if actual > expected else 1 / 1000)}
         fitting = (text for text, value in mistakes.items() if math.isclose(actual, value, rel_tol=0.005))
         raise Wrong(f"{what}: {actual:g} is too {side}.\n{next(fitting, advice)}")
 

@@ -177,6 +177,7 @@ EXERCISES = [
             {"sizes": [20, 20], "capacity": 80},
             {"sizes": [20, 20, 20, 20], "capacity": 80},
             {"sizes": [10, 10, 10, 30, 10], "capacity": 80},
+            {"sizes": [40, 30, 10, 10, 10], "capacity": 80},
             {"sizes": [40, 10, 10, 10, 10, 10, 10, 10], "capacity": 80},
             {"sizes": [12, 3, 3, 3, 3, 3, 3, 3, 10], "capacity": 24},
             {"sizes": [12, 38, 5, 31, 31, 9, 40, 22, 17, 26], "capacity": 97},

@@ -9,6 +9,7 @@ from statistics import mean
 from ...analysis.costs import Costs
 from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
+from ...schedules.actions import Action
 from ...schedules.catalog import schedule
 from ..checking import exchange
 from ..checking.attempt import Attempt
@@ -121,11 +122,16 @@ def _draw_fault(rng: Random) -> Case:
     }
 
 
-def check_clocks(attempt: Attempt, stages: int, microbatches: int, seed: int) -> None:
+def check_clocks(attempt: Attempt, stages: int, microbatches: int, seed: int, uneven: bool = False) -> None:
+    """In an `uneven` step, neither the first gradient nor the last finds rank 0 waiting."""
     rng = Random(seed)
     forwards = [0.1] * (stages - 1) + [rng.uniform(0.12, 0.2)]
     latencies = [rng.uniform(0.005, 0.04) for _ in range(stages)]
-    true = logged(schedule("1f1b", stages, microbatches), lambda rank, _: forwards[rank], latencies, rng)
+
+    def forward(rank: int, action: Action) -> float:
+        return forwards[rank] * (8 if uneven and action.microbatch in (1, microbatches - 2) else 1)
+
+    true = logged(schedule("1f1b", stages, microbatches), forward, latencies, rng)
     clocks = [rng.uniform(10, 20) for _ in range(stages)]
     rows = [
         [event._replace(start=event.start + clock, end=event.end + clock) for event in row]
@@ -335,7 +341,11 @@ EXERCISES = [
         "clock_offset",
         4,
         check_clocks,
-        cases=[{"stages": 2, "microbatches": 2, "seed": 0}, {"stages": 3, "microbatches": 5, "seed": 1}],
+        cases=[
+            *table("stages microbatches seed", (2, 2, 0), (3, 5, 1)),
+            {"stages": 2, "microbatches": 6, "seed": 2, "uneven": True},
+        ],
+        later_cases=1,
         draw=pick(stages=[2, 3], microbatches=range(3, 10), seed=SEEDS),
         hints=[
             "Take two ranks. A forward ends on one clock and the next starts on the other. What is between?",

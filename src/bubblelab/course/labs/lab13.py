@@ -14,6 +14,7 @@ from ...analysis.planner.layout import Layout
 from ...analysis.simulation import simulate
 from ...analysis.trace import Trace
 from ...schedules.catalog import schedule
+from ...schedules.schedule import Schedule
 from ..checking import exchange
 from ..checking.attempt import Attempt
 from ..checking.draws import SEEDS, pick
@@ -135,15 +136,21 @@ def _link_is_done(trace: Trace, seconds: list[int], rank: int, kinds: str, queue
     )
 
 
-def check_overlap(attempt: Attempt, name: str, stages: int, microbatches: int, seconds: list[int]) -> None:
-    trace = simulate(schedule(name, stages, microbatches, len(seconds) // stages), Costs(1, 2))
+def check_overlap(
+    attempt: Attempt, name: str, stages: int, microbatches: int, seconds: list[int], late_w: bool = False
+) -> None:
+    """With `late_w`, the last virtual stage's last W is put off to the end of its row."""
+    order = schedule(name, stages, microbatches, len(seconds) // stages)
+    if late_w:
+        last = len(seconds) - 1, "W", microbatches - 1
+        order = Schedule([sorted(row, key=lambda action: action == last) for row in order.rows], name)
+    trace = simulate(order, Costs(1, 2))
     step = expect.number(attempt.call(trace, seconds), "The step")
     links = [_link_is_done(trace, seconds, rank, "BW") for rank in range(stages)]
     longest = max(sum(seconds[stage] for stage in {e.action.stage for e in row}) for row in trace.rows)
     mistakes = {
-        "That has no overlap. A complete chunk's gradients can leave while the rank is still working.": (
-            trace.makespan + longest
-        ),
+        "That has no overlap, or sends the chunks in the order of their numbers. The first to be complete "
+        "can leave while the rank is still working.": trace.makespan + longest,
         "A rank has one link, so its chunks' transfers wait for each other.": max(
             _link_is_done(trace, seconds, rank, "BW", queues=False) for rank in range(stages)
         ),
@@ -388,6 +395,7 @@ EXERCISES = [
             {"name": "interleaved", "stages": 2, "microbatches": 4, "seconds": [7, 7, 7, 7, 7, 7]},
             {"name": "1f1b", "stages": 3, "microbatches": 4, "seconds": [2, 2, 9]},
             {"name": "zb_v", "stages": 3, "microbatches": 6, "seconds": [5, 1, 2, 8, 3, 4]},
+            {"name": "zb_v", "stages": 2, "microbatches": 4, "seconds": [5, 1, 1, 5], "late_w": True},
         ],
         draw=_draw_overlap,
         hints=[

@@ -101,11 +101,11 @@ def check_room(
             )
             raise Wrong(f"With {blocks} blocks rank {rank} needs {need:g}, over the budget.\n{advice}")
         if need + block <= budget:
-            advice = (
-                "A rank cannot hold more micro-batches than the step has."
-                if microbatches < stages - rank
-                else "Later ranks hold fewer micro-batches, and only the two ends have a table."
-            )
+            advice = "Later ranks hold fewer micro-batches, and only the two ends have a table."
+            if microbatches < stages - rank:
+                advice = "A rank cannot hold more micro-batches than the step has."
+            if need + block == budget:
+                advice += " A rank may be exactly full."
             raise Wrong(f"With {blocks} blocks rank {rank} has room for another.\n{advice}")
 
 
@@ -127,7 +127,7 @@ def check_packing(attempt: Attempt, lengths: list[int], microbatches: int) -> No
         advice = (
             "The tokens are level, but the work is not: a long document costs more for each token."
             if _overfull(packed) is None
-            else "A long document that is placed late cannot be made up for."
+            else "Check your formula. And a long document that is placed late cannot be made up for."
         )
         costs = Costs(microbatch_scale=[total / max(totals) for total in totals])
         raise expect.fault(

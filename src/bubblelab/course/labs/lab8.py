@@ -118,7 +118,8 @@ def check_loss(attempt: Attempt, columns: list[int], rows: int, scale: int, seed
         if not found.isfinite().all():
             raise Wrong(
                 "The loss is not finite: exp overflowed or vanished. Shift each row by its maximum over all "
-                "the ranks. An all-reduce adds, unless it is given another `op`."
+                "the ranks: an all-reduce adds, unless it is given another `op`. And use the target's logit, "
+                "not the logarithm of its probability, which may be 0."
             )
         advice = "A row's shift, its sum of exponentials and its target's logit each involve all the ranks."
         mistakes = {

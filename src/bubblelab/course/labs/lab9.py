@@ -80,6 +80,8 @@ def check_memory(attempt: Attempt, name: str, stages: int, microbatches: int, cu
         advice = "The weights take memory too."
     elif not fault(weights, "BI"):
         advice = "An I frees nothing: the activations stay until the W."
+    elif name.startswith("zb"):
+        advice = "Each W frees what its own forward kept, and a rank stores the weights of all its chunks."
     else:
         advice = "A rank stores the weights of all its chunks, and a forward adds what its own chunk keeps."
     got = ", ".join(f"{peak:g}" for peak in found)
@@ -214,7 +216,8 @@ def check_padding(attempt: Attempt, real: list[int]) -> None:
         leaf = logits.clone().requires_grad_()
         losses = [loss_fn(*pair) for pair in zip(leaf.chunk(count), targets.chunk(count))]
         for m, each in enumerate(losses):
-            if not (isinstance(each, Tensor) and (each.requires_grad or not real[m])):
+            # PyTorch's runtime takes a loss with no graph from any micro-batch but the first.
+            if not (isinstance(each, Tensor) and (each.requires_grad or (m > 0 and not real[m]))):
                 advice = (
                     "A number, or `.item()`, has no graph."
                     if real[m]
@@ -344,7 +347,8 @@ EXERCISES = [
         "loss_for_padding",
         3,
         check_padding,
-        cases=[{"real": [3, 1]}, {"real": [2, 5, 4]}, {"real": [7, 1, 0, 3]}],
+        cases=[{"real": [3, 1]}, {"real": [2, 5, 4]}, {"real": [7, 1, 0, 3]}, {"real": [0, 4, 2]}],
+        later_cases=1,
         draw=lambda rng: {"real": [6, *rng.choices(range(6), k=rng.randint(1, 5))]},
         hints=[
             "Every real token should count the same, whichever micro-batch it is in.",

@@ -1,6 +1,7 @@
 """Give each exercise the mark of the best answer that a submission ever had for it."""
 
 from contextlib import closing
+from dataclasses import replace
 
 from ..checking.marking import cases_of, verdicts
 from ..exercise import Exercise, OnlyOnGloo, TooSlow, Unanswered, Wrong
@@ -53,6 +54,8 @@ class Scorer:
 
     def _run_cases(self, exercise: Exercise, answer: Snapshot) -> ExerciseMark:
         task, name = self.task, exercise.name
+        if task.submission.is_of_earlier_release and exercise.later_cases:
+            exercise = replace(exercise, cases=exercise.cases[: -exercise.later_cases])
         cases = cases_of(exercise, task.seed, task.hidden_seed)
         passed = 0
         failures: dict[int, Wrong] = {}
@@ -82,6 +85,6 @@ class Scorer:
         return mark
 
     def _doubt(self, wrong: Wrong) -> str:
-        if isinstance(wrong, OnlyOnGloo) and self.task.submission.was_set_on_a_laxer_link:
+        if isinstance(wrong, OnlyOnGloo) and self.task.submission.is_of_earlier_release:
             return "runs on gloo but not on the strict link, which its release may not have asked for"
         return doubt_from_error(wrong)

@@ -31,7 +31,9 @@ EXERCISES = [
             {"ranks": 3, "microbatches": 4, "chunks": 1},  # unequal, and `chunk` would make only 3
             {"ranks": 3, "microbatches": 2, "chunks": 2},
             {"ranks": 2, "microbatches": 3, "chunks": 2, "flat": True},
+            {"ranks": 2, "microbatches": 2, "chunks": 1, "late_waits": True},
         ],
+        later_cases=1,
         draw=pick(ranks=[2, 3], microbatches=range(1, 5), chunks=[1, 2]),
         reward=NAIVE.show,
     ),

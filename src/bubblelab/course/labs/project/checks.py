@@ -22,7 +22,7 @@ from ...checking.attempt import Attempt
 from ...checking.guard import guarded
 from ...exercise import Answer, Unanswered, Wrong
 from .. import expect, rewards, toy
-from .stand_ins import RecomputingStage, execute_with_labels, share, whole_model_step
+from .stand_ins import RecomputingStage, execute_with_labels, share, whole_model_step, with_late_waits
 from .trial import (
     LENGTH,
     WIDTH,
@@ -160,16 +160,23 @@ class StepCheck:
     order: str  # advice on a wrong order of actions
 
     def __call__(
-        self, attempt: Attempt, ranks: int, microbatches: int, chunks: int = 1, flat: bool = False
+        self,
+        attempt: Attempt,
+        ranks: int,
+        microbatches: int,
+        chunks: int = 1,
+        flat: bool = False,
+        late_waits: bool = False,
     ) -> None:
         def judge(stand_ins: StandIns) -> None:
+            if late_waits:
+                stand_ins = {**stand_ins, "add_messages": with_late_waits}
             if flat:
                 few = self.judged(attempt, stand_ins, Size(ranks, microbatches, chunks, microbatches))
                 many = self.judged(
                     attempt, stand_ins, Size(ranks, 2 * microbatches, chunks, 2 * microbatches)
                 )
-                # An activation of one row, or under `execute_with_labels` a label of three numbers.
-                _require_flat(few, many, message_bytes=8 * (3 if "execute" in stand_ins else LENGTH * WIDTH))
+                _require_flat(few, many, has_labels="execute" in stand_ins)
             else:
                 self.judged(attempt, stand_ins, Size(ranks, microbatches, chunks, 2 * microbatches + 1))
 
@@ -261,14 +268,17 @@ def _require_real_messages(steps: list[Step], size: Size) -> None:
         )
 
 
-def _require_flat(few: Trace, many: Trace, message_bytes: int) -> None:
+def _require_flat(few: Trace, many: Trace, has_labels: bool) -> None:
+    message_bytes = 8 * (3 if has_labels else LENGTH * WIDTH)  # a label, or an activation of one row
+    unit = "bytes of a stand-in's tiny messages" if has_labels else "bytes"
     for rank, (before, after) in enumerate(zip(few.peak_bytes, many.peak_bytes)):
         if after > before + message_bytes:
             raise expect.fault(
-                f"Memory grows with M: rank {rank} peaks at {before} bytes for M={few.schedule.microbatches} "
-                f"and at {after} for M={many.schedule.microbatches}.\nSomething is kept after its last "
-                "use: a result that has been sent, an input that has been used, or a handle, which keeps its "
-                "tensor alive. Wait for each send during the step, and then drop its handle.",
+                f"Memory grows with M: rank {rank} peaks at {before} {unit} for "
+                f"M={few.schedule.microbatches} and at {after} for M={many.schedule.microbatches}.\n"
+                "Something is kept after its last use: a result that has been sent, an input that has been "
+                "used, or a handle, which keeps its tensor alive. Wait for each send during the step, and "
+                "then drop its handle.",
                 many,
             )
 

@@ -141,6 +141,23 @@ class _LabelExecutor:
         self.here.add(action)
 
 
+def with_late_waits(actions: Iterable[tuple[int, str, int]], count: int) -> list[tuple[str, tuple]]:
+    """As `add_messages`, but a send is waited for only when the next action has run."""
+    program: list[tuple[str, tuple]] = []
+    put_off: list[tuple[str, tuple]] = []
+    for action in actions:
+        stage, kind, m = action
+        hop = _hop(Action(stage, kind, m))
+        if 0 <= stage - hop < count:
+            program += [(verb, (stage - hop, kind, m)) for verb in ("recv", "wait")]
+        program += [("run", action), *put_off]
+        put_off = []
+        if 0 <= stage + hop < count:
+            program.append(("send", action))
+            put_off = [("wait", action)]
+    return program + put_off
+
+
 def _hop(action: Action) -> int:
     return 1 if action.kind == "F" else -1
 
