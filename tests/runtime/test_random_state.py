@@ -7,7 +7,7 @@ from torch import nn
 
 import bubblelab as bl
 from bubblelab.runtime.host.random_state import kept_random_state
-from bubblelab.runtime.step.recompute import snapshot
+from bubblelab.runtime.step.recompute import Moment
 
 
 def draws(*_):
@@ -27,11 +27,12 @@ def test_kept_random_state_undoes_draws_even_after_an_error():
 
 
 def test_recomputation_replays_every_generator_and_disturbs_none():
-    rerun = snapshot(Noise())
+    moment = Moment(Noise())
     first = Noise()(torch.ones(5))
     with kept_random_state():
         following = draws()
-    assert torch.equal(rerun(torch.ones(5)), first)
+    with moment.again():
+        assert torch.equal(Noise()(torch.ones(5)), first)
     assert draws() == following
 
 

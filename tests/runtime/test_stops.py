@@ -242,7 +242,8 @@ def test_a_derivative_stops_across_a_cut_and_is_exact_within_a_stage():
 
 
 def with_a_memory(f, x):
-    output, f.memory = f(x + getattr(f, "memory", 0)), x.detach()
+    """In a dict, which a recomputation does not put back."""
+    output, f.kept["memory"] = f(x + f.kept.get("memory", 0)), x.detach()
     return output
 
 
@@ -267,7 +268,9 @@ def with_its_own_backward(f, x):
     ],
 )
 def test_a_layer_that_depends_on_the_order_of_actions_stops(fn, options):
-    stops("differs by", [Layer(fn), nn.Linear(5, 5)], *torch.randn(2, 16, 5), F.mse_loss, **options)
+    first = Layer(fn)
+    first.inner.kept = {}
+    stops("differs by", [first, nn.Linear(5, 5)], *torch.randn(2, 16, 5), F.mse_loss, **options)
 
 
 def drawing_from(generator):

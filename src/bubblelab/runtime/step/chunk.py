@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +35,7 @@ class Chunk:
     weight_halves: dict[int, Callable[[], None]] = field(default_factory=dict)
 
     def forward(self, microbatch: int, received: Message | None) -> Message | None:
-        output, graph = self.run_layers(self.layers, microbatch, received)
+        output, graph = self.run_layers(microbatch, received)
         if self.keeps_graphs:
             self.graphs[microbatch] = graph
         return output
@@ -61,15 +61,13 @@ class Chunk:
         """With recomputation, recompute.py replaces this and `forward`."""
         return self.graphs.pop(microbatch)
 
-    def run_layers(
-        self, layers: Callable[[Any], Any], microbatch: int, received: Message | None
-    ) -> tuple[Message | None, Graph]:
+    def run_layers(self, microbatch: int, received: Message | None) -> tuple[Message | None, Graph]:
         """The message for the next stage, if there is one, and the graph that led to it."""
         data = self.microbatches[microbatch]
         graph_input = GraphInput()
         x = data.load_inputs() if received is None else graph_input.attach(received)
         with autocast_to(self.autocast):
-            x = layers(x)
+            x = self.layers(x)
             if self.loss:
                 return None, Graph(graph_input, self.loss.forward(microbatch, data, x))
         message, outputs = pack(x)
