@@ -225,6 +225,18 @@ class Normalized(torch.optim.SGD):
         super().step()
 
 
+class LearnedRate(torch.optim.SGD):
+    """As in Prodigy, the rate follows how far all parameters have come, once that exceeds a first guess."""
+
+    def step(self):
+        (group,) = self.param_groups
+        now = nn.utils.parameters_to_vector(group["params"]).detach()
+        group["lr"] = max(group["lr"], float((now - vars(self).setdefault("start", now)).norm()) / 10)
+        for p in group["params"]:
+            p.grad.sign_()
+        super().step()
+
+
 class Langevin(torch.optim.SGD):
     def step(self):
         for p in self.param_groups[0]["params"]:
@@ -236,7 +248,7 @@ class Langevin(torch.optim.SGD):
 def test_an_optimizer_that_needs_all_parameters_at_once_stops_and_one_that_adds_noise_does_not():
     x = torch.randn(4, 5)
     by_place = lambda p: torch.optim.SGD([{"params": p[:1], "lr": 1.0}, {"params": p[1:]}])  # noqa: E731
-    for make in (Normalized, by_place):
+    for make in (Normalized, LearnedRate, by_place):
         with pytest.raises(bl.MismatchError, match="optimizer's update differs by .*Remedy"):
             bl.Pipeline(mlp(2), F.mse_loss, sized("1f1b"), make).step(x, x)
     for make, stages in ((Normalized, 1), (Langevin, 2)):

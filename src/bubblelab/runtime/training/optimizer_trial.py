@@ -19,7 +19,8 @@ from .optimizer import RankOptimizer
 from .optimizer_parts import make_optimizers
 
 SIDE = 3  # of each tiny parameter, at most
-GRADIENT_SIZES = (1e3, 1e-2)  # one for each step, so that a limit on the norm shows wherever it lies
+# One for each step. A learned rate, as in Prodigy, takes a few to move. A limit on the norm may lie anywhere.
+GRADIENT_SIZES = (1, 1, 1, 1, 1, 1, 1e3, 1e-2)
 TOLERANCE = 1e-4
 
 
@@ -54,7 +55,7 @@ def _difference(optimizer: RankOptimizer, copier: Copier) -> float:
 
 
 def _moves(optimizer: RankOptimizer, copier: Copier, held: Container[str]) -> dict[str, Tensor]:
-    """How far two updates take each of the `held` parameters."""
+    """How far the updates take each of the `held` parameters."""
     meta = {name: _shrunk(each) for name, each in optimizer.whole_model.items()}
     starts = {name: _pattern(meta[name].shape, number) for number, name in enumerate(meta) if name in held}
     tiny = {name: nn.Parameter(start.clone(), meta[name].requires_grad) for name, start in starts.items()}
@@ -65,7 +66,8 @@ def _moves(optimizer: RankOptimizer, copier: Copier, held: Container[str]) -> di
         optimizers = make_optimizers(make, tiny, tiny_model)
         for step, size in enumerate(GRADIENT_SIZES, 1):
             for name, parameter in tiny.items():
-                parameter.grad = size * (step * 7 * starts[name]).cos() if parameter.requires_grad else None
+                grad = size * ((step + 7) * starts[name]).cos()  # each number turns at a pace of its own
+                parameter.grad = grad if parameter.requires_grad else None
             for each in optimizers:
                 each.step()
     return {name: parameter.detach() - starts[name] for name, parameter in tiny.items()}
