@@ -1,20 +1,18 @@
 """Copies of a model or a loss that a check may run, leaving the original as it was."""
 
 import copy
-import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..shipping.containers import checksum, flatten, unflatten
+from ..shipping.containers import flatten, unflatten
+from ..shipping.generators import GENERATORS, Generators
 from ..shipping.places import CODE, OtherValues, Variable
 from ..shipping.search import find_places
 
-GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 SMALL = 2**18  # numbers. Some layers change a parameter in their forward, so a small one is copied too.
 
 T = TypeVar("T")
@@ -40,7 +38,8 @@ class Copier(Generic[T]):
         found = [_copied(each, at_least, instead) for each in self.found]
         value, values = unflatten(self.structure, found)
         tensors = [each for each in found if isinstance(each, Tensor)]
-        generators = {each: checksum(each) for each in found if isinstance(each, GENERATORS)}
+        generators = Generators()
+        generators.add(dict(enumerate(found)))
         return ScratchCopy(value, tensors, generators, OtherValues(zip(self.variables, values)))
 
 
@@ -50,11 +49,8 @@ class ScratchCopy(Generic[T]):
 
     value: T
     tensors: list[Tensor]
-    generators: dict[Any, int]  # random ones, each with the checksum of its first state
+    generators: Generators
     variables: OtherValues
-
-    def drawn_from(self) -> dict[Any, int]:
-        return {each: first for each, first in self.generators.items() if checksum(each) != first}
 
     def __enter__(self) -> T:
         self.variables.swap()

@@ -15,7 +15,8 @@ REMEDY = "draw from torch's global generator, by leaving out generator=, and see
 
 def require_sound_generators(runner: Runner, scratch: ScratchCopy) -> None:
     """After a step on this copy of the model. All processes call it."""
-    processes = Counter(chain(*runner.part.channel.all_gather(set(scratch.drawn_from().values()))))
+    drawn_from = {first for _, first in scratch.generators.moved().values()}
+    processes = Counter(chain(*runner.part.channel.all_gather(drawn_from)))
     if any(count > 1 for count in processes.values()):
         cause = "several processes have a copy of one random generator, and would draw the same noise"
         raise known_to_differ(cause, REMEDY)

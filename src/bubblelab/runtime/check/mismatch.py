@@ -86,7 +86,16 @@ def order_matters(size: float, where: str) -> MismatchError:
         f"Under the schedule, {where} differs by {percent(size)} from running the micro-batches in turn. "
         "Likely cause: a forward stores a value that a backward or a recomputation reads after the next "
         "forward has replaced it, or it runs a backward of its own. Remedy: keep that value in a local "
-        "variable, or in a buffer for recomputation to restore; or leave out recompute=True."
+        "variable; or leave out recompute=True, which restores only the layers' own attributes and buffers. "
+        "If a layer's own checkpoint holds a BatchNorm, use recompute=True in its place."
+    )
+
+
+def replicas_differ(size: float, where: str) -> MismatchError:
+    return MismatchError(
+        f"With replicas, {where} differs by {percent(size)} from running the micro-batches in turn. Likely "
+        "cause: a layer or the loss keeps state from one call to the next, and each replica's has seen only "
+        "its own micro-batches. Remedy: put that layer in eval mode, or use replicas=1."
     )
 
 

@@ -14,9 +14,11 @@ from ..host.random_state import RandomState
 from ..processes.failures import Failed, failure_of, first_of
 from ..recording.recorder import StepRecorder
 from ..shipping.containers import flatten
+from .collectives import no_collectives
 from .derivatives import WholeDerivatives
 from .divisor import Share
 from .generators import require_sound_generators
+from .loss_buffers import LossBuffers
 from .noiseless import Noiseless
 from .parameter_copies import ParameterCopies
 from .runs import AS_GIVEN, Model, Runner, TrialLoss, isolated
@@ -54,13 +56,14 @@ def _probe_once(
     scratch = runner.copier.copy()
     with scratch as model, isolated():
         parameters, state = ParameterCopies(runner, model, scratch.tensors), SharedState(runner, model)
+        loss_buffers = LossBuffers(runner, model)
         versions = [(name, buffer, buffer._version) for name, buffer in saved_buffers(model.layers).items()]
         how = AS_GIVEN._replace(no_grad=not with_loss, noiseless=noiseless)
         step = partial(runner.step, model, [microbatch], [Share(1.0)] if with_loss else [], how)
         recorder = StepRecorder(memory=measures, ignore=scratch.tensors, around_forward=state.around_forward)
         reader = Noiseless(None, watched=parameters.of_other_ranks)
         random_state = RandomState.capture()
-        with reader if reader.watched else nullcontext(), WholeDerivatives():
+        with reader if reader.watched else nullcontext(), WholeDerivatives(), no_collectives():
             loss = step(recorder)
         found = _learned(model, loss, recorder, met_noise=random_state.has_moved())
         runner.moving_buffers = [name for name, buffer, version in versions if buffer._version != version]
@@ -69,6 +72,7 @@ def _probe_once(
         failure = first_of(failures)
         parameters.require_in_step(reader.used)
         require_sound_generators(runner, scratch)
+        loss_buffers.require_unchanged()
         state.require_unwritten(failure, partial(step, StepRecorder(around_forward=state.around_forward)))
     if failure:
         raise Failed(failure)

@@ -118,7 +118,9 @@ class Runner:
             before = RandomState.capture()
             loss = self.step(model, microbatches, shares, how, StepRecorder())
             is_random = before.has_moved()
-        is_random |= any(not isinstance(each, torch.Generator) for each in scratch.drawn_from())
+        is_random |= any(
+            not isinstance(each, torch.Generator) for each, _ in scratch.generators.moved().values()
+        )
         ranks = self.gather((loss.total(), loss.output_grads, is_random), loss.error)
         totals: Any = map(sum, zip(*ranks))  # a rank without the loss gives 0 for it
         parameters = dict(model.layers.named_parameters())

@@ -96,6 +96,12 @@ class Trial:
                 verdicts.append(self._compare(rule, self.runner.run(self.microbatches, shares, how), whole))
                 if verdicts[-1].size <= self._tolerance / 10:
                     break
+            if (
+                self._is_uncut
+                and min(self.runner.options.replicas, len(shares)) > 1
+                and not verdicts[0].error
+            ):
+                return self._compare(rule, self._on_two_replicas(shares, how, whole), whole, replicated=True)
         except Failed as error:
             return Verdict(self.rules[0], failure=error.failure)
         return min(verdicts, key=lambda verdict: verdict.size)
@@ -105,7 +111,21 @@ class Trial:
             return self.runner.run(self.microbatches, self.rules[0].shares(self.table), how)
         return self.runner.run([together(self.microbatches)], [Share(1.0)], how)
 
-    def _compare(self, rule: Rule, apart: Run, whole: Run) -> Verdict:
+    def _on_two_replicas(self, shares: Sequence[Share], how: Conditions, whole: Run) -> Run:
+        """Each half starts from the same state. Buffers are left to the real step."""
+        middle = len(shares) // 2
+        first = self.runner.run(self.microbatches[:middle], shares[:middle], how)
+        second = self.runner.run(self.microbatches[middle:], shares[middle:], how)
+        summed = {
+            name: grad + first.grads[name] for name, grad in second.grads.items() if name in first.grads
+        }
+        return whole._replace(
+            grads=first.grads | second.grads | summed,
+            loss=first.loss + second.loss,
+            output_grads=first.output_grads + second.output_grads,
+        )
+
+    def _compare(self, rule: Rule, apart: Run, whole: Run, replicated: bool = False) -> Verdict:
         has_samples = any(each.numel() != 1 for each in floats_in(whole.outputs))
         # An output that all samples share, such as a weight, comes with every micro-batch.
         ours, theirs = (sum(x.numel() for x in floats_in(run.outputs) if x.dim()) for run in (apart, whole))
@@ -133,7 +153,7 @@ class Trial:
         if verdict.size <= self._tolerance:
             return verdict
         if self._is_uncut:
-            error = mismatch.order_matters(verdict.size, where)
+            error = (mismatch.replicas_differ if replicated else mismatch.order_matters)(verdict.size, where)
         else:
             samples = sum(len(each.samples) for each in self.microbatches)
             cause = self._cause(where, sizes["the loss"], apart, whole)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..processes.torchrun import world_size
 from ..shipping.classes import name_alike
+from ..shipping.generators import Generators
 from ..shipping.in_process import Loan, is_imported, lend
 from ..shipping.parcels import Change, Parcel, make_parcel, parcel_of_resets
 from ..shipping.pickling import pickling_errors
@@ -62,6 +63,7 @@ class Originals:
         modules = [each for each in objects if isinstance(each, nn.Module)]
         hooks = [hook for module in modules for hook in add_hooks(module)]
         self.resets = Resets()
+        self.generators = Generators()
         self.release = weakref.finalize(self, _release, hooks, self.resets)
 
     def parcel(self, rank: int, changes: list[Change]) -> Parcel:
@@ -100,7 +102,9 @@ class Originals:
         self.lent_contents = [place for place in self.contents if id(place.owner) in self.lent]
         self.tensors = {p: WatchedTensor(p.get(), on_gpus) for p in places if isinstance(p, TensorPlace)}
         self.loads = {place: load_counts.get(place.owner) for place in self.tensors if place.name}
-        self.resets.watch([each for own in self.sent for each in own.objects.values()])
+        objects = {number: each for own in self.sent for number, each in own.objects.items()}
+        self.resets.watch(objects.values())
+        self.generators.add(objects)
 
     def pass_over_forwards(self) -> None:
         """Under torchrun the forwards write to imported modules in this process, and that is no change."""

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from ..check.mismatch import MismatchError
+from ..check.mismatch import MismatchError, known_to_differ
 from ..shipping.parcels import Change, checksum_of_copy
 from ..shipping.places import Key, TensorPlace
 from ..training.rank import Rank
@@ -19,14 +19,22 @@ def send_changes(workers: Workers, call: str) -> bool:
     """Has a layer or the loss changed? Under torchrun, all processes raise or none does."""
     pool = workers.started()
     has_resets = workers.originals.resets.pending() or workers.recipes.resets.pending()
-    own = workers.originals.have_changed(), workers.recipes.have_changed(), bool(has_resets)
-    layers_changed, recipes_changed, any_resets = map(any, zip(*require_same_call(pool, call, own)))
+    moved = set(workers.originals.generators.moved())
+    own = workers.originals.have_changed(), workers.recipes.have_changed(), bool(has_resets), bool(moved)
+    layers_changed, recipes_changed, any_resets, any_moved = map(
+        any, zip(*require_same_call(pool, call, own))
+    )
     if layers_changed:
         _send_layers(workers)
     if recipes_changed:
         workers.send_recipes(*same_changes(pool, workers.recipes))
     if any_resets:
         _send_resets(workers)
+    if any_moved and any(workers.call(Rank.has_drawn_from, generators=moved)):
+        raise known_to_differ(
+            "you have seeded or drawn from a random generator, while a layer or the loss draws from a copy",
+            "draw that noise in your loop, and give it in the batch; or use torch's global generator",
+        )
     return layers_changed
 
 

@@ -180,8 +180,8 @@ class Workers:
     def _start(self) -> None:
         options, stages = self.options, self.schedule.stages
         # Layers and functions travel in parcels, each to the ranks that run it.
-        unsent: Any = dict.fromkeys(["layers", "loss_fn", "optimizer", "scheduler"])
-        unsent["loss_weight"] = options.loss_weight and True
+        unsent: Any = dict.fromkeys(["layers", "loss_fn", "scheduler"])
+        unsent.update(loss_weight=options.loss_weight and True, optimizer=options.optimizer and True)
         ranks_options = replace(options, **unsent)
         self.recipes = Recipes(options, self.layers, self.layout)
         self.originals = originals = Originals(

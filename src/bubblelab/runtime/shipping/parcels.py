@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .containers import checksum, flatten, unflatten
+from .generators import Generators
 from .in_process import loans
 from .pickling import dumps
 from .places import GONE, Found, Key, OtherValues, Place, TensorPlace, Variable
@@ -63,11 +64,13 @@ class Copy:
         self.checksums: dict[Key, int] = {}  # of each module's tensors, as they were when they last came
         self.imported = OtherValues()  # the code that this process had, before the caller's patches came
         self.originals: set[int] = set()  # the ids of what it shares with a caller in the same process
+        self.generators = Generators()
 
     def receive(self, parcel: Parcel, held: Mapping[int, Any] | None = None) -> Any:
         value, self.found, changes = self._opened(parcel, {**self.found.objects, **(held or {})})
         if parcel.sender == os.getpid():
             self.originals = {number for number, each in self.found.objects.items() if id(each) == number}
+        self.generators.add({n: each for n, each in self.found.objects.items() if n not in self.originals})
         for place, change in changes:
             if id(place.owner) in self.originals:
                 continue

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from .containers import flatten
 from .decorated import is_dispatcher
+from .generators import GENERATORS
 from .pickling import UNSENT
 from .places import (
     CODE,
@@ -99,7 +100,11 @@ class _Search:
                 return True
             if type(each) is str:
                 self.texts.add(each)
-            elif isinstance(each, (*CONTAINERS, np.ndarray)) or _has_attributes(each) or _slots(each):
+            elif (
+                isinstance(each, (*CONTAINERS, *GENERATORS, np.ndarray))
+                or _has_attributes(each)
+                or _slots(each)
+            ):
                 new[id(each)] = each
             return isinstance(each, (*CODE, Tensor, np.ndarray))
 

@@ -139,6 +139,9 @@ class Rank:
     def differing(self, checksums: Mapping[Key, int | None]) -> list[str]:
         return self.copy.differing(checksums)
 
+    def has_drawn_from(self, generators: set[int]) -> bool:
+        return not generators.isdisjoint(self.copy.generators.moved())
+
     def take_changes(self, parcel: Parcel | None, shared: Holders) -> None:
         """The caller has changed something on some rank, so all that was checked must be checked again."""
         if parcel:
@@ -169,7 +172,9 @@ class Rank:
         """Add the gradients of the batches, taken as one, to those so far."""
         if self.updater:
             self.updater.backup = None
-            if self.backwards in RECHECKS:
+            # A lone micro-batch is first recomputed in layers with no history, which may hide a fault.
+            recomputes_one = self.options.recompute and self.options.schedule.microbatches == 1
+            if self.backwards in RECHECKS or (self.backwards == 1 and recomputes_one):
                 self.checkers.clear()
         self.backwards += 1
         with torch.enable_grad():
