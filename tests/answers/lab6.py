@@ -76,7 +76,7 @@ PRODUCTS = [
 ]
 
 
-def late(own_g=True, waits=True, sends_gradient=True):
+def late(own_g=True, waits=True, sends_gradient=True, eager=False):
     def answer(weight, actions, rank, stages, inputs, targets):
         buffer, xs, gs, total = torch.empty(2, 4), [], [], 0
         for kind, m in actions:
@@ -91,10 +91,12 @@ def late(own_g=True, waits=True, sends_gradient=True):
                 if not targets:
                     dist.recv(buffer, rank + 1)
                 gs.append((1 - y * y) * ((y - targets[m]) / (4 * len(targets)) if targets else buffer))
+                if eager:
+                    xs[m] = xs[m].T @ gs[m]
                 if rank and sends_gradient:
                     dist.send(gs[m] @ weight.T, rank - 1)
             else:
-                total += xs[m].T @ gs[m if own_g else -1]
+                total += xs[m] if eager else xs[m].T @ gs[m if own_g else -1]
         return total
 
     return answer
@@ -187,6 +189,7 @@ WRONG = {
     "late_weights": [
         (derived(lambda names: names["broken_late_weights"]), "x that arrived last"),
         (late(own_g=False), "g of the latest I"),
+        (late(eager=True), "W does no product"),
         (late(waits=False), r"never called wait\(\) on its irecv"),
         (late(sends_gradient=False), "finished without sending a gradient"),
     ],

@@ -179,20 +179,42 @@ def check_gated(attempt: Attempt, rows: int, width: int, hidden: int) -> None:
         )
 
 
-def check_late(attempt: Attempt, stages: int, microbatches: int, lag: int, seed: int = 0) -> None:
+class CountedActions(list):
+    """As a loop goes through these, they note the kinds of action that do matrix products."""
+
+    def __init__(self, actions: list[tuple[str, int]]) -> None:
+        super().__init__(actions)
+        self.counter = _flop_counter()
+        self.working: set[str] = set()
+
+    def __iter__(self) -> Iterator[tuple[str, int]]:
+        for kind, m in super().__iter__():
+            before = self.counter.get_total_flops()
+            yield kind, m
+            if self.counter.get_total_flops() > before:
+                self.working.add(kind)
+
+
+def check_late(
+    attempt: Attempt, stages: int, microbatches: int, lag: int, seed: int = 0, count_flops: bool = False
+) -> None:
     weights = [toy.randn(toy.WIDTH, toy.WIDTH, seed=seed + 9 + rank) / 2 for rank in range(stages)]
     inputs, targets = toy.batch(2 * microbatches, seed)
     actions = [("F", m) for m in range(microbatches)]
     for m in range(microbatches + lag):
         actions += [(kind, n) for kind, n in (("I", m), ("W", m - lag)) if 0 <= n < microbatches]
 
-    def script(answer: Answer, rank: int, ranks: int) -> object:
+    def script(answer: Answer, rank: int, ranks: int) -> tuple[Any, set[str]]:
         own = toy.own_data(rank, ranks, inputs, targets)
         data = [None if each is None else each.split(2) for each in own]
-        return answer(weights[rank], actions, rank, ranks, *data)
+        if not count_flops:
+            return answer(weights[rank], actions, rank, ranks, *data), set()
+        counted = CountedActions(actions)
+        with counted.counter:
+            return answer(weights[rank], counted, rank, ranks, *data), counted.working
 
     deadlock = "F and I each receive once and send once; W does neither."
-    found = exchange.launch(attempt, script, stages, deadlock, line=True)
+    found, working = zip(*exchange.launch(attempt, script, stages, deadlock, line=True))
     xs = [inputs]
     zs = []
     for weight in weights:
@@ -217,6 +239,11 @@ def check_late(attempt: Attempt, stages: int, microbatches: int, lag: int, seed:
         "Neither the x nor the g that a W uses is its own micro-batch's.": paired(microbatches, lag),
     }
     toy.same_gradients(found, paired(0, 0), mistakes, "Each W adds its own micro-batch's x.T @ g, once.")
+    if working[0] == {"F", "I"}:  # rank 0 sends no gradient back, so its I has no product of its own
+        raise Wrong(
+            "The gradient is right, but I computes it and W does no product.\n"
+            "Then a late W fills no gap. Keep x and g until the W, and multiply them there."
+        )
 
 
 def _costs(times: tuple[int, int, int]) -> Costs:
@@ -371,7 +398,9 @@ EXERCISES = [
             {"stages": 2, "microbatches": 3, "lag": 1},
             {"stages": 3, "microbatches": 5, "lag": 3},
             {"stages": 2, "microbatches": 8, "lag": 8},  # every W comes after the last I
+            {"stages": 2, "microbatches": 3, "lag": 2, "count_flops": True},
         ],
+        later_cases=1,
         draw=pick(stages=[2, 3], microbatches=[4, 6, 7], lag=range(1, 5), seed=SEEDS),
         hints=[
             "W reads two tensors. For each, ask what has happened to it since its micro-batch set it.",
