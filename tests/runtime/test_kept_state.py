@@ -1,14 +1,16 @@
 """What a layer or the loss keeps from one call to the next is one process's, or the pipeline stops."""
 
 import copy
+from collections import deque
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from helpers import assert_close, mlp, sized
 from torch import nn
+from torch.distributed import all_reduce, get_world_size, is_initialized
 
 import bubblelab as bl
 
@@ -41,6 +43,18 @@ class Remembering(nn.Linear):
         return output
 
 
+class Scaled(nn.Linear):
+    """By the largest of its latest inputs, as with FP8's delayed scaling."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.history = deque(maxlen=4)
+
+    def forward(self, x):
+        self.history.append(x.abs().max().item())
+        return super().forward(x / max(self.history))
+
+
 class Centred(nn.Module):
     """As DINO's loss is."""
 
@@ -70,6 +84,8 @@ def trained_in_turn(layers, loss_fn, batches, microbatches=4):
     [
         (WarmingUp, "1f1b", 4),
         (WarmingUp, "gpipe", 1),
+        (Scaled, "gpipe", 4),
+        (Scaled, "1f1b", 1),
         (Remembering, "1f1b", 4),
         (Remembering, "gpipe", 1),
         (partial(Remembering, in_buffer=True), "zb_h1", 4),
@@ -85,33 +101,51 @@ def test_a_recomputation_sees_the_attributes_that_its_forward_saw(make, name, mi
     assert_close(pipeline.state_dict(), expected)
 
 
-class Normalizing(nn.Linear):
-    """A second look at the first batch leaves the mean as it was. At a later one, it does not."""
+def test_a_lazy_layers_first_values_do_not_shift_a_recomputed_dropout_mask():
+    layers, x = [nn.LazyLinear(5, bias=False), nn.Dropout(), nn.Identity()], torch.randn(16, 5)
+    options = {"cuts": [0, 2, 3], "recompute": True}
+    with bl.Pipeline(layers, lambda out, y: (out * y).sum(), SCHEDULE, **options) as pipeline:
+        loss = pipeline.backward(x, x).loss  # linear in the weight, if both passes drop the same numbers
+        assert (pipeline.state_dict()["0.weight"] * pipeline.grads()["0.weight"]).sum() == pytest.approx(loss)
 
-    def __init__(self, *sizes):
-        super().__init__(*sizes)
-        self.seen = []
+
+class Late(nn.Linear):
+    """What it counts has no effect until after the check. `kept` is an object, a tensor or a buffer."""
+
+    def __init__(self, kept):
+        super().__init__(5, 5)
+        if kept == "buffer":
+            self.register_buffer("calls", torch.zeros(()), persistent=False)
+        else:
+            self.calls = torch.zeros(()) if kept == "tensor" else SimpleNamespace(so_far=0)
 
     def forward(self, x):
-        self.seen.append(x.detach())
-        return super().forward(x - torch.cat(self.seen).mean(0))
+        if isinstance(self.calls, SimpleNamespace):
+            calls = self.calls.so_far = self.calls.so_far + 1
+        else:
+            calls = self.calls.add_(1)
+        return super().forward(x) * (1 if calls < 10 else 2)
 
 
-def test_a_recomputation_that_differs_only_from_the_second_batch_on_stops_there():
-    layers, batches = [Normalizing(5, 5), nn.Linear(5, 5)], torch.randn(2, 2, 16, 5)
-    expected = trained_in_turn(layers, F.mse_loss, batches[:1], microbatches=1)
-    with bl.Pipeline(layers, F.mse_loss, sized("gpipe", 2, 1), SGD, recompute=True) as pipeline:
-        pipeline.step(*batches[0])
-        with pytest.raises(bl.MismatchError, match="differs by"):
-            pipeline.step(*batches[1])
-    assert_close(pipeline.state_dict(), expected)
+@pytest.mark.parametrize(
+    ("kept", "options", "words"),
+    [
+        ("object", {"recompute": True}, "`so_far` of a SimpleNamespace, and its recomputation"),
+        ("tensor", {"recompute": True}, "`calls`.*, and its recomputation"),
+        ("buffer", {"replicas": 2}, "`calls`, and each replica's"),
+    ],
+)
+def test_a_counter_that_a_recomputation_or_a_replica_would_get_wrong_stops(kept, options, words):
+    pipeline = bl.Pipeline([Late(kept)], F.mse_loss, sized("1f1b", 1), SGD, per_microbatch=True, **options)
+    with pipeline, pytest.raises(bl.MismatchError, match=f"each forward changes .*{words}"):
+        pipeline.step(*torch.randn(2, 16, 5))
 
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_loss_that_learns_in_a_buffer_stops_and_resumes_once_a_layer_holds_it(recompute):
     layers, loss_fn, batches = mlp(2), Centred(), torch.randn(2, 2, 16, 5)
     make = partial(bl.Pipeline, schedule=SCHEDULE, optimizer=SGD, per_microbatch=True, recompute=recompute)
-    with make(layers, loss_fn) as pipeline, pytest.raises(bl.MismatchError, match="its buffer centre"):
+    with make(layers, loss_fn) as pipeline, pytest.raises(bl.MismatchError, match="its own centre"):
         pipeline.step(*batches[0])
     layers = [*layers, nn.Linear(5, 5)]
     layers[-1].loss = loss_fn
@@ -123,10 +157,33 @@ def test_a_loss_that_learns_in_a_buffer_stops_and_resumes_once_a_layer_holds_it(
     assert_close(pipeline.state_dict(), expected)
 
 
-@pytest.mark.parametrize("make", [WarmingUp, pytest.param(Remembering, marks=pytest.mark.slow)])
-def test_an_attribute_that_each_replica_would_move_in_its_own_way_stops(make):
-    pipeline = bl.Pipeline([make(5, 5)], F.mse_loss, sized("1f1b", 1), SGD, replicas=2, per_microbatch=True)
-    with pipeline, pytest.raises(bl.MismatchError, match="With replicas, .* differs by"):
+def test_a_buffer_that_only_logs_the_loss_is_named_in_place_of_the_divisor():
+    def logged(out, y):
+        last.latest = F.mse_loss(out, y).detach()
+        return F.mse_loss(out, y)
+
+    last = nn.Linear(5, 5)
+    last.register_buffer("latest", torch.zeros(()))
+    with pytest.raises(bl.MismatchError, match="the state 1.latest differs"):
+        bl.run_step([nn.Linear(5, 5), last], *torch.randn(2, 16, 5), logged, SCHEDULE)
+
+
+class Uncounted(nn.BatchNorm1d):
+    def forward(self, x):
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, training=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (partial(WarmingUp, 5), "the attribute `calls` of a WarmingUp"),
+        (partial(Remembering, 5), "With replicas, .* differs by"),
+        (Uncounted, "the buffer 0.running_mean"),
+    ],
+)
+def test_state_that_each_replica_would_move_in_its_own_way_stops(make, words):
+    pipeline = bl.Pipeline([make(5)], F.mse_loss, sized("1f1b", 1), SGD, replicas=2, per_microbatch=True)
+    with pipeline, pytest.raises(bl.MismatchError, match=words):
         pipeline.step(*torch.randn(2, 16, 5))
 
 
@@ -155,19 +212,17 @@ def test_a_generator_that_a_layer_only_holds_is_the_callers_to_use():
 
 def over_the_world(out, y):
     """As DETR's loss counts its boxes."""
-    return (out - y).square().sum() / (len(y) / (dist.get_world_size() if dist.is_initialized() else 1))
+    return (out - y).square().sum() / (len(y) / (get_world_size() if is_initialized() else 1))
 
 
 def with_a_summed_count(out, y):
     count = torch.tensor(len(y))
-    if dist.is_initialized():
-        dist.all_reduce(count)
+    if is_initialized():
+        all_reduce(count)
     return (out - y).square().sum() / count
 
 
-@pytest.mark.parametrize(
-    ("loss_fn", "name"), [(over_the_world, "get_world_size"), (with_a_summed_count, "all_reduce")]
-)
-def test_a_loss_that_was_written_for_ddp_stops(loss_fn, name):
-    with pytest.raises(bl.MismatchError, match=f"calls torch.distributed.{name},"):
+@pytest.mark.parametrize("loss_fn", [over_the_world, with_a_summed_count])
+def test_a_loss_that_was_written_for_ddp_stops(loss_fn):
+    with pytest.raises(bl.MismatchError, match="calls get_world_size or a collective"):
         bl.run_step(mlp(2), *torch.randn(2, 16, 5), loss_fn, SCHEDULE, timeout=30)

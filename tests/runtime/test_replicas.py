@@ -141,7 +141,7 @@ def test_a_layer_that_mixes_samples_is_told_of_though_no_replica_cuts_its_share(
 def test_a_buffer_that_each_replica_would_move_in_its_own_way_stops():
     x = torch.arange(4.0).view(4, 1)
     with bl.Pipeline([Counting(1, 1)], F.mse_loss, sized("gpipe", 1, 1), replicas=2) as pipeline:
-        with pytest.raises(bl.MismatchError, match="buffer 0.total"):
+        with pytest.raises(bl.MismatchError, match="changes `total`"):
             pipeline.backward(x, x)
         assert pipeline.predict(x).flatten().tolist() == [0, 0, 0, 0]
 

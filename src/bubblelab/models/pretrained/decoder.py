@@ -81,7 +81,11 @@ class Decoder(SplitModel):
             # The survey cannot see into an object, such as the cache that holds a tuned prefix.
             self.plan.everlasting = self.plan.holds[0]
             if name := trial.first_difference(layers, batches, expected):
-                raise CannotCut(f"its layers, one after another, do not give the {name} of its own forward")
+                raise CannotCut(
+                    f"its layers, one after another, do not give the {name} of its own forward",
+                    "If something changes with each call, as a quantizer's observers do, switch it off until "
+                    "the pipeline is made. Otherwise give a list of layers that you have cut yourself.",
+                )
         rules.keeps_packed_apart = trial.keeps_packed_apart(layers, batches[0]["input_ids"])
         if uses_labels:
             counted = partial(_real_labels, unused=trial.unused_labels(layers, batches[0]))

@@ -7,8 +7,8 @@ counts.py          what a loss counts in one micro-batch, such as its real token
 tables.py          every micro-batch's counts, before the step
 divisor.py         which count the loss divides by, and the weights that follow
 probe.py           one micro-batch, watched; it finds what no weights could mend:
-                   shared_state.py, parameter_copies.py, loss_buffers.py, generators.py, collectives.py
-                   and derivatives.py
+                   shared_state.py, parameter_copies.py, loss_state.py, repeats.py, generators.py,
+                   collectives.py and derivatives.py
 watch.py           what only the real step shows: a late count, or a first write to shared state (writes.py)
 trial.py           some micro-batches run together and then apart, and the two results compared
 runs.py            how both run, on copies (copies.py), with rounding and noise held down (noiseless.py)

@@ -1,26 +1,30 @@
 """Stop a layer or a loss that was written for DDP, and would take the pipeline's ranks for its replicas."""
 
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch.distributed as dist
 
 from .mismatch import known_to_differ
 
-FOR_DDP = ("get_world_size", "all_reduce", "all_gather", "all_gather_into_tensor", "broadcast")
 
-
-def no_collectives() -> AbstractContextManager:
+@contextmanager
+def no_collectives() -> Iterator[None]:
+    """It patches what `get_world_size` and the collectives call, since they may be imported by name."""
     if dist.get_world_size() == 1:
-        return nullcontext()
-    refusals: dict[str, Any] = {name: partial(_refuse, name) for name in FOR_DDP}
-    return patch.multiple(dist, **refusals)
+        yield
+        return
+    with (
+        patch.object(dist.distributed_c10d, "_get_group_size", _refuse),
+        patch.multiple(dist.ProcessGroup, allreduce=_refuse, allgather=_refuse, broadcast=_refuse),
+    ):
+        yield
 
 
-def _refuse(name: str, *args: object, **options: object) -> None:
+def _refuse(*args: object, **options: object) -> None:
     raise known_to_differ(
-        f"a layer or the loss calls torch.distributed.{name}, and the ranks that it finds are the pipeline's",
+        "a layer or the loss calls get_world_size or a collective, and the ranks that it finds are the "
+        "pipeline's",
         "switch off its code for several processes, since the result is already the whole batch's",
     )

@@ -95,7 +95,7 @@ def replicas_differ(size: float, where: str) -> MismatchError:
     return MismatchError(
         f"With replicas, {where} differs by {percent(size)} from running the micro-batches in turn. Likely "
         "cause: a layer or the loss keeps state from one call to the next, and each replica's has seen only "
-        "its own micro-batches. Remedy: put that layer in eval mode, or use replicas=1."
+        "its own micro-batches. Remedy: freeze that state, or use replicas=1."
     )
 
 

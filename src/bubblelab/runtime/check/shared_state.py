@@ -12,10 +12,10 @@ from itertools import chain
 from torch import Tensor
 
 from ..processes.failures import Failure
-from ..shipping.places import Contents, Key, Place
+from ..shipping.places import Key
 from .mismatch import MismatchError
 from .runs import Model, Runner
-from .writes import Writes, checksums, shared_by_chunks
+from .writes import Writes, checksums, name_of, shared_by_chunks
 
 PASS_IT_ON = (
     "Remedy: pass such a value, an auxiliary loss for one, on with each layer's output, or give each layer "
@@ -59,7 +59,7 @@ class SharedState:
             return
         step_again()
         again = zip(self.of_ranks, after, checksums(self.of_ranks))
-        moving = [self._written_in(place) for place, old, new in again if new != old]
+        moving = [name_of(place, self.attributes) for place, old, new in again if new != old]
         _refuse_on_ranks(list(chain(*self.runner.gather(moving))), also)
         for name in chain(*self.runner.gather(self._unlike_in_chunks())):
             raise MismatchError(
@@ -69,9 +69,9 @@ class SharedState:
 
     def _unlike_on_ranks(self, after: list[int]) -> list[str]:
         """Under torchrun each process has keys of its own, so copies are matched by name and contents."""
-        copies = [(_name_of(place), new) for place, new in zip(self.of_ranks, after)]
+        copies = [(name_of(place), new) for place, new in zip(self.of_ranks, after)]
         written = [
-            (self._written_in(place), copy, self.runner.holders[place.key])
+            (name_of(place, self.attributes), copy, self.runner.holders[place.key])
             for place, copy, old, new in zip(self.of_ranks, copies, self.before, after)
             if new != old
         ]
@@ -81,13 +81,8 @@ class SharedState:
         ]
 
     def _unlike_in_chunks(self) -> list[str]:
-        places = chain(*self.of_chunks.values())
-        return [self._written_in(place) for place in places if len(set(self.left[place.key].values())) > 1]
-
-    def _written_in(self, place: Place) -> str:
-        if isinstance(place, Contents) and place.of_attributes and place.key in self.attributes:
-            return f"the attribute `{self.attributes[place.key]}` of {_name_of(place)}"
-        return _name_of(place)
+        unlike = [p for p in chain(*self.of_chunks.values()) if len(set(self.left[p.key].values())) > 1]
+        return [name_of(place, self.attributes) for place in unlike]
 
 
 def _refuse_on_ranks(names: list[str], also: str) -> None:
@@ -97,9 +92,3 @@ def _refuse_on_ranks(names: list[str], also: str) -> None:
             "with the loss. Each rank has a copy of its own, so none sees what the others write. "
             f"{PASS_IT_ON}{also}"
         )
-
-
-def _name_of(place: Place) -> str:
-    if isinstance(place, Contents):
-        return f"a {type(place.owner).__name__}"
-    return f"`{place.name}`" if place.name else "a tensor"

@@ -30,6 +30,7 @@ class Verdict(NamedTuple):
     error: mismatch.MismatchError | None = None  # if that is too large
     is_random: bool = False  # and no two runs would agree
     only_scalars: bool = False  # the layers have computed the loss
+    has_right_grads: bool = False  # so any difference is in the state that the run leaves
     failure: Failure | None = None  # of a run
 
 
@@ -96,15 +97,12 @@ class Trial:
                 verdicts.append(self._compare(rule, self.runner.run(self.microbatches, shares, how), whole))
                 if verdicts[-1].size <= self._tolerance / 10:
                     break
-            if (
-                self._is_uncut
-                and min(self.runner.options.replicas, len(shares)) > 1
-                and not verdicts[0].error
-            ):
+            is_replicated = self.runner.options.replicas > 1 and len(shares) > 1
+            if self._is_uncut and is_replicated and not verdicts[0].error:
                 return self._compare(rule, self._on_two_replicas(shares, how, whole), whole, replicated=True)
         except Failed as error:
             return Verdict(self.rules[0], failure=error.failure)
-        return min(verdicts, key=lambda verdict: verdict.size)
+        return min(verdicts, key=lambda verdict: (not verdict.has_right_grads, verdict.size))
 
     def _in_one_process(self, how: Conditions) -> Run:
         if self._is_uncut:
@@ -145,11 +143,14 @@ class Trial:
                 math.sqrt(apart.output_grads) - output_grads, output_grads
             )
         sizes |= {f"the gradient of {name}": _relative(gap, size + floor) for name, gap, size in grads}
-        if max(sizes.values()) <= self._tolerance:
+        has_right_grads = max(sizes.values()) <= self._tolerance
+        if has_right_grads:
             state = chain(*ranks_state)
             sizes |= {f"the state {name}": _relative(gap, size + 1e-3) for name, gap, size in state}
         where = max(sizes, key=sizes.__getitem__)
-        verdict = Verdict(rule, sizes[where], only_scalars=not any(have_samples))
+        verdict = Verdict(
+            rule, sizes[where], only_scalars=not any(have_samples), has_right_grads=has_right_grads
+        )
         if verdict.size <= self._tolerance:
             return verdict
         if self._is_uncut:

@@ -8,7 +8,7 @@
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from logging import Logger
 from operator import is_
@@ -85,6 +85,15 @@ def shared_by_chunks(model: Model, last_stage: int) -> dict[int, list[Place]]:
         stage: [each for each in places if users[each.key] > 1 and not isinstance(each.owner, Logger)]
         for stage, places in found.items()
     }
+
+
+def name_of(place: Place, written: Mapping[Key, str] = {}) -> str:
+    """For a message. `written` has the name of an entry that was written, by its place."""
+    if not isinstance(place, Contents):
+        return f"`{place.name}`" if place.name else "a tensor"
+    owner = f"a {type(place.owner).__name__}"
+    is_named = place.of_attributes and place.key in written
+    return f"the attribute `{written[place.key]}` of {owner}" if is_named else owner
 
 
 def checksums(places: Sequence[Place], among: Iterable[Place] = ()) -> list[int]:

@@ -1,5 +1,6 @@
 """Keep only a forward's input, and run that forward again, exactly as before, when its backward is due."""
 
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -7,35 +8,41 @@ from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ..comm.messages import Message
 from ..host.random_state import RandomState, kept_random_state
 from .chunk import Chunk, Graph
 
+CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict)
+OF_EVERY_MODULE = set(vars(nn.Module()))  # its tables of parameters, hooks and so on
+
 
 class Moment:
-    """The random state, and each module's buffers and attributes, as they were before a forward."""
+    """The random state, and each module's buffers, attributes and containers, before a forward."""
 
     def __init__(self, layers: nn.Module) -> None:
-        self.layers = layers
         self.random_state = RandomState.capture()
         self.attributes = _attributes(layers)
+        self.contents = [
+            (value, value.copy())
+            for attributes in self.attributes.values()
+            for name, value in attributes.items()
+            if type(value) in CONTAINERS and name not in OF_EVERY_MODULE
+        ]
 
     @contextmanager
     def again(self) -> Iterator[None]:
         """Inside it, dropout draws the same mask. BatchNorm updates only copies of its statistics."""
-        latest = {module: vars(module) for module in self.layers.modules()}
-        if latest.keys() != self.attributes.keys():  # some were lazy then
-            self.attributes = _attributes(self.layers) | self.attributes
-        for module, attributes in latest.items():
-            module.__dict__ = self.attributes.get(module, attributes)
+        latest_attributes = {module: vars(module) for module in self.attributes}
+        latest_contents = [(container, container.copy()) for container, _ in self.contents]
         try:
+            _put(self.attributes, self.contents)
             with kept_random_state():
                 self.random_state.restore()
                 yield
         finally:
-            for module, attributes in latest.items():
-                module.__dict__ = attributes
+            _put(latest_attributes, latest_contents)
 
 
 @dataclass
@@ -43,6 +50,8 @@ class RecomputingChunk(Chunk):
     saved: dict[int, tuple[Message | None, Moment]] = field(default_factory=dict)
 
     def forward(self, microbatch: int, received: Message | None) -> Message | None:
+        if any(map(is_lazy, [*self.layers.parameters(), *self.layers.buffers()])):
+            return super().forward(microbatch, received)  # it makes their values, which happens only once
         self.saved[microbatch] = received, Moment(self.layers)
         if received is not None:  # the layers may change their input in place, and it is needed again
             received = received._replace(tensors=[tensor.clone() for tensor in received.tensors])
@@ -50,6 +59,8 @@ class RecomputingChunk(Chunk):
         return output
 
     def pop_graph(self, microbatch: int) -> Graph:
+        if microbatch not in self.saved:
+            return super().pop_graph(microbatch)
         received, moment = self.saved.pop(microbatch)
         with moment.again():
             _, graph = self.run_layers(microbatch, received)
@@ -58,14 +69,21 @@ class RecomputingChunk(Chunk):
 
 def _attributes(layers: nn.Module) -> dict[nn.Module, dict[str, Any]]:
     """A tensor with a graph is kept without it, which would hold an earlier forward's activations."""
-    clone = cache(lambda buffer: None if buffer is None else buffer.clone())  # once, if modules share one
+    clone = cache(lambda each: each if each is None or is_lazy(each) else each.clone())  # once, if shared
     found: dict[nn.Module, dict[str, Any]] = {}
     for module in layers.modules():
-        if not any(map(nn.parameter.is_lazy, [*module.parameters(False), *module.buffers(False)])):
-            found[module] = {
-                name: value.detach() if isinstance(value, Tensor) and value.grad_fn else value
-                for name, value in vars(module).items()
-            }
-            buffers = found[module]["_buffers"]
-            found[module]["_buffers"] = {name: clone(buffer) for name, buffer in buffers.items()}
+        found[module] = {
+            name: value.detach() if isinstance(value, Tensor) and value.grad_fn else value
+            for name, value in vars(module).items()
+        }
+        found[module]["_buffers"] = {name: clone(each) for name, each in vars(module)["_buffers"].items()}
     return found
+
+
+def _put(attributes: dict[nn.Module, dict[str, Any]], contents: list[tuple[Any, Any]]) -> None:
+    """A container is filled in place, since the loss may hold it too."""
+    for module, own in attributes.items():
+        module.__dict__ = own
+    for container, items in contents:
+        container.clear()
+        container.extend(items) if isinstance(container, list | deque) else container.update(items)

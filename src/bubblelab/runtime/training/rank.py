@@ -172,9 +172,7 @@ class Rank:
         """Add the gradients of the batches, taken as one, to those so far."""
         if self.updater:
             self.updater.backup = None
-            # A lone micro-batch is first recomputed in layers with no history, which may hide a fault.
-            recomputes_one = self.options.recompute and self.options.schedule.microbatches == 1
-            if self.backwards in RECHECKS or (self.backwards == 1 and recomputes_one):
+            if self.backwards in RECHECKS:
                 self.checkers.clear()
         self.backwards += 1
         with torch.enable_grad():
@@ -336,8 +334,7 @@ class Rank:
         if replicas and (moved := replicas.join_buffers(self.weights.model, buffers)) and options.check:
             error = error or MismatchError(
                 f"The forwards change the buffer {moved[0]}, and each replica's has seen only its own "
-                "micro-batches, where one process's would see them all. Remedy: put that layer in eval mode, "
-                "or use replicas=1."
+                "micro-batches, where one process's would see them all. Remedy: freeze it, or use replicas=1."
             )
         return Outcome(failure_of(error), recorder.trace(), drew_random=bool(before and before.has_moved()))
 
