@@ -54,7 +54,8 @@ def test_a_message_that_lay_waiting_does_not_count_as_latency(tmp_path):
 @pytest.mark.parametrize("name", ["gpipe", "1f1b", "interleaved", "zb_v"])
 def test_a_wait_inside_an_action_counts_as_waiting(name, tmp_path):
     true = bl.simulate(bl.schedule(name, 4, 8), bl.Costs(0.02))
-    assert times(loaded(with_waits(true), tmp_path)) == pytest.approx(times(true))
+    with pytest.warns(UserWarning, match="include their waits.* share one clock"):
+        assert times(loaded(with_waits(true), tmp_path)) == pytest.approx(times(true))
 
 
 def test_an_action_without_kernels_takes_its_place_after_its_input(tmp_path):

@@ -68,7 +68,7 @@ def possible_rows(entries: list[Entry]) -> dict[int, list[Entry]]:
     return rows
 
 
-def recorded_step(entries: list[Entry]) -> tuple[Event, ...]:
+def recorded_step(entries: list[Entry], is_table: bool) -> tuple[Event, ...]:
     """A whole step that another program timed: on one clock, from 0, with the waits out of its actions."""
     if all(event.start == event.end for event, _ in entries):
         raise ValueError(
@@ -85,7 +85,15 @@ def recorded_step(entries: list[Entry]) -> tuple[Event, ...]:
             stacklevel=6,
         )
     _check_inputs(events, {event.action: place for event, place in entries})
-    events = without_waits(events)
+    opened, events = events, without_waits(events)
+    noise = NOISE * median(event.end - event.start for event in events)
+    waits = [after.start - before.start for before, after in zip(opened, events) if before.start < before.end]
+    if is_table and max(waits) > noise:  # a profile has waits only on the CPU, where one machine is usual
+        warnings.warn(
+            "These actions include their waits, which were taken out. That is right if all ranks share one "
+            "clock. If they do not, a clock that is ahead makes its rank look slow.",
+            stacklevel=6,
+        )
     zero = min(event.start for event in events)
     return tuple(Event(rank, action, start - zero, end - zero) for rank, action, start, end in events)
 

@@ -80,7 +80,7 @@ def load(files: object, kind: Kind | None, step: int | None, stages: int | None)
         raise ValueError(f"{other} is a trace by itself; only torch.profiler's files come one a rank.")
     recording = _joined(profiles) if isinstance(found[0], RankProfile) else found[0]
     if isinstance(recording, Recording):
-        events = recorded_step(_chosen(recording.steps, step))
+        events = recorded_step(_chosen(recording.steps, step), paths[0].suffix.lower() in TABLE_SUFFIXES)
         trace = TraceData(kind or "measured", recording.name, events, device=recording.device)
     else:
         trace = _chosen([recording], step)
