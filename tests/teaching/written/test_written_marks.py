@@ -203,6 +203,10 @@ def test_a_name_that_is_a_plain_word_goes_only_with_its_capital(names):
     assert masked("It is max(F, B), says Max.", names) == "It is max(F, B), says [name]."
 
 
+def test_a_students_own_short_id_goes_and_other_figures_stay():
+    assert masked("Student 1001: it holds 1024 MB.", ["1001"]) == "Student [name]: it holds 1024 MB."
+
+
 def test_a_login_goes_in_any_case():
     assert masked("by mlong", ["Max Long", "mlong"]) == "by [name]"
 

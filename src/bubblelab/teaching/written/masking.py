@@ -10,7 +10,7 @@ SIGNED = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 ADDRESS = re.compile(r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)*\.[a-z]{2,}\b")
-SHORTEST_NUMBER = 5  # an ID of fewer digits cannot be told from a figure in the answer
+SHORTEST_NUMBER = 4  # an ID of fewer digits cannot be told from a figure in the answer
 
 
 def masked(text: str, names: Iterable[str]) -> str:
