@@ -55,6 +55,16 @@ class Scaled(nn.Linear):
         return super().forward(x / max(self.history))
 
 
+class Observed(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.observer = SimpleNamespace(largest=0)
+
+    def forward(self, x):
+        self.observer.largest = max(self.observer.largest, x.abs().max().item())
+        return super().forward(x / self.observer.largest)
+
+
 class Centred(nn.Module):
     """As DINO's loss is."""
 
@@ -86,6 +96,7 @@ def trained_in_turn(layers, loss_fn, batches, microbatches=4):
         (WarmingUp, "gpipe", 1),
         (Scaled, "gpipe", 4),
         (Scaled, "1f1b", 1),
+        (Observed, "gpipe", 4),
         (Remembering, "1f1b", 4),
         (Remembering, "gpipe", 1),
         (partial(Remembering, in_buffer=True), "zb_h1", 4),
@@ -110,18 +121,18 @@ def test_a_lazy_layers_first_values_do_not_shift_a_recomputed_dropout_mask():
 
 
 class Late(nn.Linear):
-    """What it counts has no effect until after the check. `kept` is an object, a tensor or a buffer."""
+    """What it counts has no effect until after the check. `kept` says where the count is."""
 
     def __init__(self, kept):
         super().__init__(5, 5)
         if kept == "buffer":
             self.register_buffer("calls", torch.zeros(()), persistent=False)
         else:
-            self.calls = torch.zeros(()) if kept == "tensor" else SimpleNamespace(so_far=0)
+            self.calls = torch.zeros(()) if kept == "tensor" else [SimpleNamespace(so_far=0)]
 
     def forward(self, x):
-        if isinstance(self.calls, SimpleNamespace):
-            calls = self.calls.so_far = self.calls.so_far + 1
+        if isinstance(self.calls, list):
+            calls = self.calls[0].so_far = self.calls[0].so_far + 1
         else:
             calls = self.calls.add_(1)
         return super().forward(x) * (1 if calls < 10 else 2)
@@ -130,7 +141,7 @@ class Late(nn.Linear):
 @pytest.mark.parametrize(
     ("kept", "options", "words"),
     [
-        ("object", {"recompute": True}, "`so_far` of a SimpleNamespace, and its recomputation"),
+        ("object in a list", {"recompute": True}, "`so_far` of a SimpleNamespace, and its recomputation"),
         ("tensor", {"recompute": True}, "`calls`.*, and its recomputation"),
         ("buffer", {"replicas": 2}, "`calls`, and each replica's"),
     ],
@@ -154,6 +165,25 @@ def test_a_loss_that_learns_in_a_buffer_stops_and_resumes_once_a_layer_holds_it(
         with make(layers, loss_fn) as pipeline:
             pipeline.step(x, y)
         nn.Sequential(*layers).load_state_dict(pipeline.state_dict())
+    assert_close(pipeline.state_dict(), expected)
+
+
+class Weighted(nn.Module):
+    def __init__(self, weights):
+        super().__init__()
+        self.register_buffer("weights", weights)
+
+    def forward(self, out, y):
+        self.weights = torch.ones(5) if self.weights is None else self.weights.to(out)
+        return ((out - y) * self.weights).square().mean()
+
+
+@pytest.mark.parametrize("weights", [None, torch.ones(5, dtype=torch.float32)])
+def test_a_loss_that_only_makes_or_casts_its_buffer_trains(weights):
+    layers, batches = mlp(2), torch.randn(1, 2, 16, 5)
+    expected = trained_in_turn(layers, Weighted(weights), batches)
+    with bl.Pipeline(layers, Weighted(weights), SCHEDULE, SGD) as pipeline:
+        pipeline.step(*batches[0])
     assert_close(pipeline.state_dict(), expected)
 
 

@@ -242,8 +242,8 @@ def test_a_derivative_stops_across_a_cut_and_is_exact_within_a_stage():
 
 
 def with_a_memory(f, x):
-    """In an object, which a recomputation does not put back."""
-    output, f.kept.memory = f(x + f.kept.memory), x.detach()
+    """Too deep for a recomputation to put back."""
+    output, f.kept.memory[0] = f(x + f.kept.memory[0]), x.detach()
     return output
 
 
@@ -269,7 +269,7 @@ def with_its_own_backward(f, x):
 )
 def test_a_layer_that_depends_on_the_order_of_actions_stops(fn, options):
     first = Layer(fn)
-    first.inner.kept = SimpleNamespace(memory=0)
+    first.inner.kept = SimpleNamespace(memory=[0])
     stops("differs by", [first, nn.Linear(5, 5)], *torch.randn(2, 16, 5), F.mse_loss, **options)
 
 

@@ -1,5 +1,6 @@
 """What nn.Module has no method for."""
 
+import torch
 from torch import Tensor, nn
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -24,3 +25,9 @@ def saved_buffers(layers: nn.Module) -> dict[str, Tensor]:
     buffers = {name: each for name, each in layers.named_buffers() if not nn.parameter.is_lazy(each)}
     saved = layers.state_dict(keep_vars=True) if buffers else {}
     return {name: buffer for name, buffer in buffers.items() if name in saved}
+
+
+def has_changed(old: Tensor, new: Tensor | None) -> bool:
+    """A buffer that takes another shape is a cache."""
+    is_alike = new is not None and new.shape == old.shape and old.layout == torch.strided
+    return new is not None and is_alike and not torch.allclose(old, new.to(old.dtype), 0, 0, equal_nan=True)

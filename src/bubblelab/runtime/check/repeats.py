@@ -21,7 +21,7 @@ from .writes import Writes, checksums, name_of
 WITH_REPLICAS = "each replica's would see only its own micro-batches", "freeze it, or use replicas=1"
 WITH_RECOMPUTE = (
     "its recomputation would change it again",
-    "keep it in a layer's own buffer, number, list or dict, which a recomputation puts back; a loss can join "
+    "keep it in a layer's own buffer, number or list, which a recomputation puts back; a loss can join "
     "a layer, as in layers[-1].loss = loss_fn. Or leave out recompute=True",
 )
 

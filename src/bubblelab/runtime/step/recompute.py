@@ -24,12 +24,7 @@ class Moment:
     def __init__(self, layers: nn.Module) -> None:
         self.random_state = RandomState.capture()
         self.attributes = _attributes(layers)
-        self.contents = [
-            (value, value.copy())
-            for attributes in self.attributes.values()
-            for name, value in attributes.items()
-            if type(value) in CONTAINERS and name not in OF_EVERY_MODULE
-        ]
+        self.contents = [(container, container.copy()) for container in _containers(layers)]
 
     @contextmanager
     def again(self) -> Iterator[None]:
@@ -80,10 +75,24 @@ def _attributes(layers: nn.Module) -> dict[nn.Module, dict[str, Any]]:
     return found
 
 
+def _containers(layers: nn.Module) -> list[Any]:
+    """The lists and dicts that the modules hold, and the attributes of any helper, such as a meter."""
+    held = [
+        vars(module)[name] for module in layers.modules() for name in vars(module).keys() - OF_EVERY_MODULE
+    ]
+    found = [each if type(each) in CONTAINERS else getattr(each, "__dict__", None) for each in held]
+    return list({id(each): each for each in found if type(each) in CONTAINERS}.values())
+
+
 def _put(attributes: dict[nn.Module, dict[str, Any]], contents: list[tuple[Any, Any]]) -> None:
     """A container is filled in place, since the loss may hold it too."""
     for module, own in attributes.items():
         module.__dict__ = own
     for container, items in contents:
-        container.clear()
-        container.extend(items) if isinstance(container, list | deque) else container.update(items)
+        if _ids(container) != _ids(items):
+            container.clear()
+            container.extend(items) if isinstance(container, list | deque) else container.update(items)
+
+
+def _ids(container: Any) -> list[int]:
+    return list(map(id, [*container, *container.values()] if isinstance(container, dict) else container))

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ...models.modules import has_changed
 from ..comm.channel import all_gather
 from ..comm.grid import Grid
 from ..host.devices import device
@@ -37,7 +38,7 @@ class Replicas:
         Returns the other buffers that changed. They take the first replica's values.
         """
         now = dict(model.named_buffers())
-        changed = {name: now[name].cpu() for name, old in before.items() if _has_changed(old, now.get(name))}
+        changed = {name: now[name].cpu() for name, old in before.items() if has_changed(old, now.get(name))}
         replicas = all_gather(changed, self.group)
         names = {name for replica in replicas for name in replica}
         for path, module in model.named_modules():
@@ -48,12 +49,6 @@ class Replicas:
         for name in names:
             now[name].detach().copy_(replicas[0].get(name, before[name]))
         return sorted(names)
-
-
-def _has_changed(old: Tensor, new: Tensor | None) -> bool:
-    """A buffer that takes another shape is a cache."""
-    is_alike = new is not None and new.shape == old.shape and old.layout == torch.strided
-    return new is not None and is_alike and not torch.allclose(old, new.to(old.dtype), 0, 0, equal_nan=True)
 
 
 def _join_statistics(
