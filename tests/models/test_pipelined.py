@@ -202,6 +202,20 @@ def test_qwen3_with_its_own_checkpointing_and_split_backwards():
 
 
 @pytest.mark.slow
+def test_a_whole_model_inside_a_loss_still_records_its_routers_and_hidden_states():
+    teacher = tiny("mixtral", output_router_logits=True).eval().requires_grad_(False)
+
+    def distilled(out, ids):
+        found = teacher(ids, labels=ids, output_hidden_states=True)
+        return (out - found.hidden_states[1]).square().mean() + found.aux_loss
+
+    width, ids = teacher.config.hidden_size, collated().input_ids
+    student = nn.Sequential(nn.Embedding(50, width), nn.Linear(width, width))
+    result = bl.run_step(student, ids, ids, distilled, bl.schedule("1f1b", 2, 1))
+    assert result.loss == pytest.approx(distilled(student(ids), ids).item())
+
+
+@pytest.mark.slow
 def test_the_manuals_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

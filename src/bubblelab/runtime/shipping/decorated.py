@@ -13,6 +13,7 @@ from types import FunctionType, MappingProxyType
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from .users_code import is_users
 
@@ -39,6 +40,8 @@ def recipe(obj: Any) -> tuple | None:
         return typing.NewType, (obj.__name__, obj.__supertype__), vars(obj)
     if type(obj).__name__ == "CompileableContextVar":  # Transformers' hooks must reach the worker's own
         return getattr, (sys.modules[type(obj).__module__], "_active_collector")
+    if isinstance(obj, nn.Module) and getattr(type(obj), "_can_record_outputs", None):
+        return _new_transformers_model, (type(obj),), obj.__getstate__()
     return None
 
 
@@ -56,6 +59,14 @@ def is_importable(obj: Any) -> bool:
 
 def _cached(function: Callable, maxsize: int | None, typed: bool) -> Callable:
     return functools.lru_cache(maxsize, typed)(function)
+
+
+def _new_transformers_model(kind: Any) -> nn.Module:
+    """Its __init__ would have said what it can record, such as hidden states or its routers' logits."""
+    from transformers.utils import output_capturing
+
+    output_capturing._CAN_RECORD_REGISTRY.setdefault(str(kind), kind._can_record_outputs)
+    return kind.__new__(kind)
 
 
 def _read_only(mapping: Any) -> MappingProxyType:
