@@ -187,6 +187,21 @@ def test_a_loss_that_only_makes_or_casts_its_buffer_trains(weights):
     assert_close(pipeline.state_dict(), expected)
 
 
+class Reporting(nn.Linear):
+    def forward(self, x):
+        self.report = {"shape": list(x.shape), "largest": x.max().item()}
+        return super().forward(x)
+
+
+def test_a_report_that_each_forward_writes_anew_is_no_fault():
+    layers, batches = [Reporting(5, 5)], torch.randn(1, 2, 16, 5)
+    expected = trained_in_turn(layers, F.mse_loss, batches)
+    options = {"replicas": 2, "recompute": True, "per_microbatch": True}
+    with bl.Pipeline(layers, F.mse_loss, sized("1f1b", 1, 2), SGD, **options) as pipeline:
+        pipeline.step(*batches[0])
+    assert_close(pipeline.state_dict(), expected)
+
+
 def test_a_buffer_that_only_logs_the_loss_is_named_in_place_of_the_divisor():
     def logged(out, y):
         last.latest = F.mse_loss(out, y).detach()

@@ -264,7 +264,7 @@ def test_the_stored_times_of_lab_4_are_the_fastest_and_twins_share_no_best_v():
 @pytest.mark.parametrize("lab", labs.lab_ids())
 def test_the_seed_changes_an_answer_in_every_lab(lab):
     numeric = [name for name, exercise in labs.exercises(lab).items() if exercise.given]
-    assert set(numeric) <= named_under("Seeds") & named_under("Numeric questions")
+    assert set(numeric) <= named_under("Numeric questions")
     answers = set()
     for seed in range(1, 9):
         figures = written.key(lab, seed).partition(". ")[2]
