@@ -281,3 +281,36 @@ def test_a_stored_state_goes_on_as_the_run_that_wrote_it_did(file):
         for loss in stored["later losses"]:
             assert pipeline.step(stored["x"], stored["x"]).loss == pytest.approx(loss, abs=1e-10)
             pipeline.step_scheduler(loss)
+
+
+class Twice(nn.Module):
+    """As in T5, the weight's first name is not first in the alphabet."""
+
+    def __init__(self):
+        super().__init__()
+        self.shared = self.decoder = nn.Linear(5, 5)
+
+    def forward(self, x):
+        return self.decoder(self.shared(x).tanh())
+
+
+def test_a_weight_tied_within_a_layer_has_one_processs_name_and_resumes_under_either():
+    def make(model):
+        named = list(model.named_parameters())
+        return SGD([{"params": [p], "lr": 0.3 if "shared" in name else 0.1} for name, p in named])
+
+    model, x = nn.Sequential(Twice(), nn.Linear(5, 5)), torch.randn(8, 5)
+    expected, state = copy.deepcopy(model), None
+    optimizer = make(expected)
+    for _ in range(2):
+        optimizer.zero_grad()
+        F.mse_loss(expected(x), x).backward()
+        optimizer.step()
+        with bl.Pipeline(model, F.mse_loss, sized("1f1b"), make) as pipeline:
+            if state:  # an earlier release saved it under the other name
+                pipeline.load_optimizer_state({k.replace("shared", "decoder"): v for k, v in state.items()})
+            pipeline.step(x, x)
+        model.load_state_dict(pipeline.state_dict())
+        state = pipeline.optimizer_state()
+        assert list(state) == [name for name, _ in model.named_parameters()]
+    assert_close(model.state_dict(), expected.state_dict())

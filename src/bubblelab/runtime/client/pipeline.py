@@ -224,7 +224,7 @@ class Pipeline(Options, StaysHere):
     def load_optimizer_state(self, state: dict[str, dict]) -> None:
         """Take up what `optimizer_state` returned, from this pipeline or one that was cut otherwise."""
         self._require_optimizer()
-        saved = OptimizerState.from_dict(state)
+        saved = OptimizerState.from_dict(state).renamed(self._workers.layout.first_names())
         with self._call("load_optimizer_state"):
             trained = self._workers.trained_shapes()
             saved.require_some_of(trained)

@@ -56,6 +56,13 @@ class OptimizerState:
             parameters, metadata.get("settings", {}), metadata.get("losses"), progress and Progress(*progress)
         )
 
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        parameters, settings = (
+            {names.get(name, name): own for name, own in each.items()}
+            for each in (self.parameters, self.settings)
+        )
+        return replace(self, parameters=parameters, settings=settings)
+
     def require_some_of(self, trained: Collection[str]) -> None:
         saved = list(self.parameters or self.settings)
         if saved and not any(name in trained for name in saved):

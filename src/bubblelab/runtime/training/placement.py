@@ -68,8 +68,10 @@ def find_ties(
 def tied_names(layers: list[Layer], declared: Iterable[Sequence[str]]) -> list[list[str]]:
     """Parameters that modules share, and those `declared` for layers that do not exist yet."""
     names: dict[int, set[str]] = {}
+    order: dict[str, int] = {}  # one process calls a weight by the first of its names
     for name, parameter in modules_of(layers).named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), set()).add(name)
+        order[name] = len(order)
     groups = [group for group in names.values() if len(group) > 1]
     numbers = {str(number) for number in range(len(layers))}
     for group in declared:
@@ -79,7 +81,9 @@ def tied_names(layers: list[Layer], declared: Iterable[Sequence[str]]) -> list[l
             )
         merged = set(group).union(*(other for other in groups if other & set(group)))
         groups = [other for other in groups if not other & merged] + [merged]
-    return [sorted(group, key=lambda name: (layer_number(name), name)) for group in groups]
+    return [
+        sorted(group, key=lambda name: (layer_number(name), order.get(name, 0), name)) for group in groups
+    ]
 
 
 def build_layer(number: int, layer: Layer, seed: int) -> nn.Module:

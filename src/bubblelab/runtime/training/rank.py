@@ -55,6 +55,11 @@ class Layout:
     ties: list[Tie]
     seed: int
 
+    def first_names(self) -> dict[str, str]:
+        """For each name of a tied weight, the one that it goes by."""
+        own = self.names.own
+        return {own(name): own(tie.names[0]) for tie in self.ties for name in tie.names}
+
 
 @dataclass(frozen=True)
 class Outcome:
