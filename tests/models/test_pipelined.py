@@ -216,6 +216,35 @@ def test_a_whole_model_inside_a_loss_still_records_its_routers_and_hidden_states
 
 
 @pytest.mark.slow
+def test_a_loss_and_an_attention_that_were_put_into_transformers_reach_the_workers(monkeypatch):
+    sdpa = transformers.AttentionInterface()["sdpa"]
+
+    def sharper(module, query, *others, **options):
+        return sdpa(module, 50 * query, *others, **options)
+
+    def smoothed(logits, labels, *_, **options):
+        return nn.functional.cross_entropy(logits, labels, label_smoothing=0.1)
+
+    class Whole(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = tiny(attn_implementation="sharper").eval()
+
+        def forward(self, batch):
+            return self.model(**batch).loss
+
+    masks = transformers.AttentionMaskInterface
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sharper", sharper)
+    monkeypatch.setitem(masks._global_mapping, "sharper", masks()["sdpa"])
+    monkeypatch.setattr("transformers.loss.loss_utils.fixed_cross_entropy", smoothed)
+    model, batch = nn.Sequential(Whole(), nn.Identity()), dict(collated())
+    batch["attention_mask"] = batch["attention_mask"].flip(1)  # so that a causal mask does not hide the pads
+    result = bl.run_step(model, batch, batch["labels"], lambda loss, _: loss, bl.schedule("1f1b", 2, 1))
+    model(batch).backward()
+    assert_close(result.grads, grads_of(model))
+
+
+@pytest.mark.slow
 def test_the_manuals_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -102,6 +102,22 @@ class Variable:
 
 
 @dataclass(frozen=True, eq=False)
+class Entry(Variable):
+    """One item of a table, which is the attribute `name` of a Python module."""
+
+    item: str = ""
+
+    def get(self) -> Any:
+        return getattr(self.owner, self.name).get(self.item, GONE)
+
+    def set(self, value: Any) -> None:
+        """Transformers takes a kind of mask only if it came through the table's `register`."""
+        table = getattr(self.owner, self.name)
+        if value is not self.get() and value is not GONE:
+            getattr(table, "register", table.__setitem__)(self.item, value)
+
+
+@dataclass(frozen=True, eq=False)
 class Definitions:
     """The functions of a class or a Python module, and the attributes that it may yet be given.
 

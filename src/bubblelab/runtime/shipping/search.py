@@ -33,6 +33,7 @@ from .places import (
     Variable,
     cells_of,
 )
+from .registries import put_into
 from .users_code import (
     function_in,
     home_of,
@@ -53,6 +54,7 @@ def find_places(value: object, left_out: Callable[[Any], bool] | None = None) ->
         search.follow(search.waiting.popleft())
         if not search.waiting:  # last, since a module can be passed to any of the code
             search.follow_named()
+            search.follow_libraries()
     owners = [*search.functions, *(variable.owner for variable in search.variables)]
     objects = search.objects | {id(owner): owner for owner in owners}
     own = [each for each in objects.values() if isinstance(each, FunctionType) and is_users(home_of(each))]
@@ -85,6 +87,7 @@ class _Search:
         self.unread: list[Variable] = []  # of the user's modules, until some code names them
         self.patches: list[Variable] = []  # likewise
         self.functions: dict[Any, set[str]] = {}  # the names of each class's or module's
+        self.libraries: set[ModuleType] = set()  # that have been searched for the user's functions
         self.awaited: set[str] = set()
 
     def visit(self, value: object) -> None:
@@ -149,6 +152,13 @@ class _Search:
         for variable in list(self.patches):
             if variable.name in names or variable.name in self.library_names:
                 self.patches.remove(variable)
+                self._add(variable)
+
+    def follow_libraries(self) -> None:
+        modules = {each for each in self.functions if isinstance(each, ModuleType)} - self.libraries
+        self.libraries |= modules
+        for variable in put_into(modules):
+            if all(variable.key != each.key for each in self.variables):
                 self._add(variable)
 
     def definitions(self) -> Iterator[Definitions]:
