@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import namedtuple
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from helpers import assert_same, mlp, sized
 from one_launch import check_each
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import bubblelab as bl
@@ -274,3 +276,39 @@ def test_a_divisor_that_cannot_be_known_in_advance_is_refused_not_guessed():
 def test_what_fails_in_one_process_fails_here_with_its_cause(last, loss_fn, words):
     with pytest.raises(bl.WorkerError, match=words):
         bl.run_step([*mlp(1), last], torch.ones(4, 5), torch.ones(4, 5), loss_fn, sized("1f1b"))
+
+
+class OnGraph(nn.Linear):
+    def forward(self, graph):
+        sources, ends = graph["edges"]
+        return super().forward(graph["nodes"].index_add(0, ends, graph["nodes"][sources]))
+
+
+def ring(nodes):
+    return {
+        "nodes": torch.randn(nodes, 5),
+        "edges": torch.stack([torch.arange(nodes).roll(n) for n in (0, 1)]),
+    }
+
+
+def test_premade_graphs_are_weighed_as_stated_and_a_mean_over_unclear_samples_is_refused():
+    model, graphs = nn.Sequential(OnGraph(5, 5), nn.Linear(5, 5)), [ring(4), ring(7)]
+    targets, schedule = [torch.randn(4, 5), torch.randn(7, 5)], bl.schedule("1f1b", 2, 2)
+    expected = F.mse_loss(torch.cat([model(each) for each in graphs]), torch.cat(targets)).item()
+    run = partial(bl.run_step, model, targets=targets, loss_fn=F.mse_loss, schedule=schedule, premade=True)
+    assert run(graphs, reduction="mean").loss == pytest.approx(expected)
+    edges_first = [dict(reversed(each.items())) for each in graphs]
+    assert run(edges_first, loss_weight=len).loss == pytest.approx(expected)
+    with pytest.raises(ValueError, match="loss_weight=len"):
+        run(edges_first, reduction="mean")
+
+
+def test_a_kernels_name_and_a_lazy_layers_dtype_reach_the_workers():
+    class Attending(nn.Module):
+        def forward(self, x):
+            with sdpa_kernel(SDPBackend.MATH):
+                return F.scaled_dot_product_attention(x, x, x)
+
+    x = torch.randn(4, 3, 5, dtype=torch.float16)
+    layers = [nn.LazyLinear(5).half(), Attending()]
+    assert bl.run_step(layers, x, x, F.mse_loss, bl.schedule("1f1b", 2, 2)).grads["0.weight"].dtype == x.dtype

@@ -24,6 +24,7 @@ class Cutter:
     input_dims: Dims = "auto"
     target_dims: Dims = "auto"
     premade: bool = False
+    reduction: str | None = None
 
     def cut(
         self, inputs: object, targets: object, allow_fewer: bool = False, in_group: bool = False
@@ -31,7 +32,10 @@ class Cutter:
         """Near-equal micro-batches. `in_group` says that the batch shares its update with others."""
         if self.premade:
             pairs = self._premade_pairs(inputs, targets, allow_fewer)
-            return [self.as_one(x, y, in_group=True) for x, y in pairs]
+            microbatches = [self.as_one(x, y, in_group=True) for x, y in pairs]
+            if self.reduction == "mean":
+                _require_clear_samples(microbatches)
+            return microbatches
         batch = self.as_one(inputs, targets, in_group)
         size = len(batch.samples)
         if size < self.microbatches and not allow_fewer:
@@ -79,6 +83,17 @@ class Cutter:
                 f"With premade=True, targets must be a list of {len(inputs)}; got {targets!r:.60}."
             )
         return list(zip(inputs, targets))
+
+
+def _require_clear_samples(microbatches: list[Microbatch]) -> None:
+    """A graph has nodes, edges and perhaps one target, so its first tensor need not count the samples."""
+    firsts = [(each.targets.parts[0], each) for each in microbatches if each.targets and each.targets.parts]
+    rows = {len(part.value) / len(each.samples) for part, each in firsts if part.guessed and part.value.ndim}
+    if len(rows) > 1 and any(None in each.form.dims for each in microbatches):
+        raise ValueError(
+            "reduction='mean' counts samples by the first input tensor's rows, but the targets' rows are not "
+            "in proportion to those. Say what the loss divides by instead, as in loss_weight=len."
+        )
 
 
 def _parts(batch: object, dims: Dims, option: str) -> tuple[bytes, list[Part]]:

@@ -163,6 +163,8 @@ class Checker:
             chosen = self._choose(self.table, family, [(name, ONE) for name in divisor.names_in(self.table)])
             return self._try(microbatches, self.table, chosen, rules, self.counter.is_late)
         only = microbatches[family[0]]  # no two can be joined, so one is cut again
+        if self.options.premade and None in only.form.dims:  # a graph's edges would not follow its nodes
+            return self._try(microbatches, self.table, list(range(len(microbatches))), rules)
         halves = only.halves() if len(only.samples) > 1 else [only, only]
         table = self.counter.table(halves, calls_loss=True, with_sizes=True)
         return self._try(halves, table, [0, 1], rules, self.counter.is_late)

@@ -81,7 +81,8 @@ def _copied(value: object, at_least: torch.dtype | None, instead: Mapping[int, T
 def _copied_tensor(tensor: Tensor, at_least: torch.dtype | None) -> Tensor:
     if nn.parameter.is_lazy(tensor):
         lazy: Any = type(tensor)
-        return lazy(tensor.requires_grad, tensor.device, tensor.dtype)
+        dtype = widened(torch.empty(0, dtype=tensor.dtype), at_least).dtype
+        return lazy(tensor.requires_grad, tensor.device, dtype)
     values = widened(tensor.detach(), at_least)
     if not isinstance(tensor, nn.Parameter):
         return values.clone().requires_grad_(tensor.requires_grad)

@@ -38,6 +38,10 @@ def recipe(obj: Any) -> tuple | None:
         return object.__new__, (type(obj),), vars(obj) | {"_ufunc": {}}
     if isinstance(obj, typing.NewType) and not is_importable(obj):
         return typing.NewType, (obj.__name__, obj.__supertype__), vars(obj)
+    if nn.parameter.is_lazy(obj):  # its own way would lose the dtype
+        return type(obj), (obj.requires_grad, obj.device, obj.dtype)
+    if isinstance(obj, type) and obj.__name__ == "SDPBackend" and obj.__module__ == "torch.nn.attention":
+        return getattr, (sys.modules[obj.__module__], obj.__name__)  # its __qualname__ is another
     if type(obj).__name__ == "CompileableContextVar":  # Transformers' hooks must reach the worker's own
         return getattr, (sys.modules[type(obj).__module__], "_active_collector")
     if isinstance(obj, nn.Module) and getattr(type(obj), "_can_record_outputs", None):
