@@ -11,7 +11,7 @@ from ...schedules.schedule import Schedule
 from ...schedules.validation import require_backwards, validated_order
 from ..causes import inputs_of
 from ..events import Event, is_pair
-from .clocks import NOISE, RESOLUTION, on_one_clock, without_waits
+from .clocks import RESOLUTION, noise_in, on_one_clock, without_waits
 
 # A rank's actions may overlap a little in a real log: by this share of the median action.
 OVERLAP_SHARE = 0.001
@@ -86,9 +86,9 @@ def recorded_step(entries: list[Entry], is_table: bool) -> tuple[Event, ...]:
         )
     _check_inputs(events, {event.action: place for event, place in entries})
     opened, events = events, without_waits(events)
-    noise = NOISE * median(event.end - event.start for event in events)
-    waits = [after.start - before.start for before, after in zip(opened, events) if before.start < before.end]
-    if is_table and max(waits) > noise:  # a profile has waits only on the CPU, where one machine is usual
+    waits = (after.start - before.start for before, after in zip(opened, events) if before.start < before.end)
+    # A profile has waits only on the CPU, where one machine is usual.
+    if is_table and max(waits) > noise_in(events):
         warnings.warn(
             "These actions include their waits, which were taken out. That is right if all ranks share one "
             "clock. If they do not, a clock that is ahead makes its rank look slow.",
@@ -134,7 +134,7 @@ def _place_of(error: ScheduleError, rows: dict[int, list[Entry]]) -> str:
 
 def _check_inputs(events: list[Event], places: dict[Action, str]) -> None:
     """What is still early once the clocks are aligned is a wait, unless the times cannot be read so."""
-    noise = NOISE * median(event.end - event.start for event in events)
+    noise = noise_in(events)
     one_way = all(event.action.kind == "F" for event in events)
     for event, maker in inputs_of(events).items():
         fault = f"before the end of {maker.action} ({places[maker.action]}), whose result it needs."

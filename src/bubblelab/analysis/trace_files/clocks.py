@@ -21,9 +21,13 @@ class Message(NamedTuple):
     awaited: bool  # its receiver was idle before, so that the delay is the link's latency
 
 
+def noise_in(events: list[Event]) -> float:
+    return NOISE * median(event.end - event.start for event in events)
+
+
 def clock_offsets(events: list[Event]) -> dict[int, float]:
     """How far each rank's clock is ahead of the first stage's. Each rank's `events` are in order."""
-    noise = NOISE * median(event.end - event.start for event in events)
+    noise = noise_in(events)
     inputs = inputs_of(events)
     messages: dict[tuple[int, int], list[Message]] = defaultdict(list)  # by sender and receiver
     free_at: dict[int, float] = {}

@@ -178,7 +178,7 @@ class Originals:
 
     def has_new_values(self, place: TensorPlace) -> bool:
         watched = self.tensors[place]
-        return place.get() is not watched.tensor or watched.is_written()
+        return place.get() is not watched.tensor or watched.is_written(watched.fingerprint())
 
     def _unloaded(self) -> list[TensorPlace]:
         return [place for place, loads in self.loads.items() if load_counts.get(place.owner) == loads]
@@ -209,8 +209,10 @@ class Originals:
             watched = self.tensors[place]
             if (latest := watched.fingerprint()) == watched.first:
                 return None
+            if not watched.is_written(latest):
+                return place, (None, latest.requires_grad)
             values = watched.tensor.detach() if isinstance(watched.tensor, Tensor) else watched.tensor.copy()
-            return place, (values if watched.is_written() else None, latest.requires_grad)
+            return place, (values, latest.requires_grad)
         now, old = place.get(), self.contents[place]
         if place.of_attributes and type(place.owner) is not self.kinds[place]:
             now["__class__"] = type(place.owner)

@@ -3,7 +3,7 @@
 >>> array = np.zeros(3)
 >>> watched = WatchedTensor(array, sampled=False)
 >>> array[0] = 1
->>> watched.is_written()
+>>> watched.is_written(watched.fingerprint())
 True
 """
 
@@ -52,9 +52,9 @@ class WatchedTensor:
         address = self.tensor.data_ptr() if numbers.size else 0
         return Fingerprint(checksum, version, address, self.tensor.requires_grad)
 
-    def is_written(self) -> bool:
+    def is_written(self, latest: Fingerprint) -> bool:
         """Freezing is a change, and no write."""
-        return self.fingerprint()._replace(requires_grad=self.first.requires_grad) != self.first
+        return latest._replace(requires_grad=self.first.requires_grad) != self.first
 
     def _numbers(self, as_array: Callable[[Tensor], np.ndarray]) -> np.ndarray:
         array = tensor = self.tensor
