@@ -206,6 +206,14 @@ def test_a_notebook_from_before_an_exercise_was_added_gets_no_zero_for_it():
 
 
 @pytest.mark.slow
+def test_forgetting_ones_own_exercises_leaves_every_mark_in_doubt():
+    with own.use([EXAMPLE]):
+        notebook = materials.original(3)
+    report = grade(notebook, 3, Rules(0, 0, 20), Isolation())
+    assert {"--exercises" in mark.doubt for mark in report.marks} == {True}
+
+
+@pytest.mark.slow
 def test_a_wrong_answer_is_in_doubt_only_if_its_question_has_been_reworded(tmp_path):
     def answered():
         notebook = materials.original(3)

@@ -46,16 +46,19 @@ def mark_notebook(task: Task) -> Report:
     except (OSError, MemoryError) as error:
         return Report(fault=f"This machine failed ({type(error).__name__}: {error}).")
     found = runner.found
-    marks = tuple(
-        mark if mark.passed else replace(mark, doubt=doubt_about(name, task, scorer, found))
-        for name, mark in scorer.best.items()
-    )
-    doubts = [mark.doubt for mark in marks if mark.doubt] + [
-        f"It has the exercise {name!r:.60}, which this grader does not know, so that earns nothing here. "
-        "For an instructor's own, grade with --exercises."
+    unknown = {
+        name: f"It has the exercise {name!r:.60}, which this grader does not know. For an instructor's own, "
+        "grade with --exercises."
         for name in unknown_exercises(task, list(exercises), found)
         if not task.withdraws
-    ]
+    }
+    # Without an exercise that the instructor has set, the total would be too low.
+    incomplete = next((unknown[cell.states] for cell in task.submission.cells if cell.states in unknown), "")
+    marks = tuple(
+        replace(mark, doubt=incomplete or ("" if mark.passed else doubt_about(name, task, scorer, found)))
+        for name, mark in scorer.best.items()
+    )
+    doubts = [*(mark.doubt for mark in marks if mark.doubt), *unknown.values()]
     has_lost_points = not all(mark.passed for mark in marks)
     return Report(
         marks,
