@@ -245,6 +245,21 @@ def test_a_loss_and_an_attention_that_were_put_into_transformers_reach_the_worke
 
 
 @pytest.mark.slow
+def test_an_attention_that_is_registered_between_calls_reaches_the_workers(monkeypatch):
+    sdpa = transformers.AttentionInterface()["sdpa"]
+
+    def sharper(module, query, *others, **options):
+        return sdpa(module, 50 * query, *others, **options)
+
+    model, batch = tiny(attn_implementation="sdpa").eval(), dict(collated())
+    with bl.Pipeline(model, schedule=bl.schedule("1f1b", 2, 2)) as pipeline:
+        before = pipeline.evaluate(batch).loss
+        monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", sharper)
+        after = pipeline.evaluate(batch).loss
+    assert after == pytest.approx(model(**batch).loss.item()) != before
+
+
+@pytest.mark.slow
 def test_the_manuals_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -5,6 +5,9 @@ import pickle
 import sys
 import types
 
+import pytest
+import torch
+
 import bubblelab as bl
 from bubblelab.runtime.shipping.pickling import pickled
 
@@ -93,6 +96,22 @@ def test_decorated_helpers_of_a_script_work_in_a_worker(monkeypatch):
     expected = script.work(0, 1)  # this also fills the caches
     assert expected[0] == 23416728348467685
     assert bl.launch(script.work, 1) == [expected]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("decorator", [torch.compile(backend="eager"), torch.compiler.disable])
+def test_a_compiled_function_is_sent_and_so_are_changes_to_its_variables(decorator):
+    factor = 2
+
+    @decorator
+    def loss_fn(out, y):
+        return factor * (out - y).square().mean()
+
+    layers, (x, y) = [torch.nn.Identity(), torch.nn.Linear(3, 3)], torch.randn(2, 4, 3)
+    with bl.Pipeline(layers, loss_fn, bl.schedule("1f1b", 2, 2)) as pipeline:
+        for _ in range(2):
+            assert pipeline.backward(x, y).loss == pytest.approx(loss_fn(layers[1](x), y).item())
+            factor += 1
 
 
 def test_a_cache_inside_a_function_is_sent_and_a_librarys_is_named():

@@ -1,7 +1,7 @@
 """Under torchrun every process runs the script for itself. Stop all of them where they differ."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, TypeVar
 
 from torch import nn
@@ -102,7 +102,7 @@ def _calls(pool: AnyPool, call: str, value: T) -> list[tuple[str, T]]:
     return pool.gather((call, value))
 
 
-def _weights_and_settings(place: Place, new: Any, originals: Originals, names: frozenset[str]) -> list[str]:
+def _weights_and_settings(place: Place, new: Any, originals: Originals, names: Set[str]) -> list[str]:
     """An attribute counts if it is a layer's own, or has one of the `names` that the layers' code uses."""
     owner = type(place.owner).__name__
     if isinstance(place, TensorPlace):

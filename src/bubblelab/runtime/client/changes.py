@@ -92,7 +92,7 @@ class Originals:
     def remember(self, on_gpus: bool) -> None:
         """Call this when the ranks have their parcels."""
         self.sent = list(self.found)
-        places = [place for own in self.sent for place in [*own.places, *own.codes]]
+        places = [place for own in self.sent for place in own.watched]
         self.contents = {place: place.get() for place in places if isinstance(place, Contents)}
         self._list_contents()
         self.kinds = {place: type(place.owner) for place in self.contents if place.of_attributes}
@@ -155,10 +155,7 @@ class Originals:
     def changes(self) -> list[list[Change]]:
         """By rank."""
         return [
-            [
-                *filter(None, map(self._change, [*own.places, *own.codes])),
-                *chain(*map(self._redefined, own.definitions)),
-            ]
+            [*filter(None, map(self._change, own.watched)), *chain(*map(self._redefined, own.definitions))]
             for own in self.sent
         ]
 

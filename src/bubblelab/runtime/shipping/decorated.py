@@ -9,13 +9,15 @@ import sys
 import threading
 import typing
 from collections.abc import Callable
+from operator import call
 from types import FunctionType, MappingProxyType
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from .users_code import is_users
+from .places import cells_of
+from .users_code import home_of, is_users
 
 CACHED = type(functools.cache(len))
 DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
@@ -30,6 +32,8 @@ def recipe(obj: Any) -> tuple | None:
         return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
     if is_dispatcher(obj) and (is_users(obj.__module__) or not is_importable(obj)):
         return functools.singledispatch, (obj.__wrapped__,), dict(obj.registry), None, None, _register
+    if is_compiled(obj):  # `self` is what compiled it
+        return call, (cells_of(obj)["self"].cell_contents, obj.__wrapped__)
     if isinstance(obj, MappingProxyType):  # cloudpickle would copy the dict behind it, which may change
         return _read_only, tuple(gc.get_referents(obj))
     if type(obj) is threading.local:
@@ -51,6 +55,12 @@ def recipe(obj: Any) -> tuple | None:
 
 def is_dispatcher(obj: object) -> bool:
     return isinstance(obj, FunctionType) and obj.__code__ is DISPATCHER
+
+
+def is_compiled(obj: Any) -> bool:
+    """Has `torch.compile` made this of a function that a worker cannot import?"""
+    is_wrapper = isinstance(obj, FunctionType) and home_of(obj) == "torch._dynamo.eval_frame"
+    return is_wrapper and hasattr(obj, "__wrapped__") and "self" in cells_of(obj) and not is_importable(obj)
 
 
 def is_importable(obj: Any) -> bool:

@@ -93,6 +93,6 @@ def pickling_errors(what: str) -> Iterator[None]:
     except Exception as error:
         raise ValueError(
             f"{what} cannot be sent to another process ({error}); "
-            "look for a file, lock, generator, widget, compiled function or TorchScript module among the "
+            "look for a file, lock, generator, widget or TorchScript code among the "
             "things that it uses. A method uses all of its `self`."
         ) from None

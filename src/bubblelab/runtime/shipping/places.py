@@ -6,7 +6,7 @@ places lets the caller send on what it changes, and lets the check find state th
 
 import gc
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -183,8 +183,13 @@ class Found(NamedTuple):
     # Only the caller keeps these.
     definitions: Sequence[Definitions] = ()
     codes: Sequence[Variable] = ()  # of the user's functions, whose files may be edited, or reloaded in place
-    awaited: frozenset[str] = frozenset()  # modules that those functions import, and the caller has not yet
-    names: frozenset[str] = frozenset()  # whatever may name an attribute in them
+    replaceable: Sequence[Variable] = ()  # libraries' functions, which are sent only if they change
+    awaited: Set[str] = frozenset()  # modules that the user's functions import, and the caller has not yet
+    names: Set[str] = frozenset()  # whatever may name an attribute in them
+
+    @property
+    def watched(self) -> list[Place]:
+        return [*self.places, *self.codes, *self.replaceable]
 
 
 def entries_of(place: Place, value: Any) -> dict[Any, Any]:

@@ -11,13 +11,17 @@ from .places import Entry, Variable
 from .users_code import home_of, is_users
 
 
-def put_into(modules: Iterable[ModuleType]) -> list[Variable]:
-    """Tables' entries of one name go together, as an attention function and its kind of mask must."""
+def functions_near(modules: Iterable[ModuleType]) -> dict[Variable, FunctionType]:
     own = {each for each in modules if _is_library(each.__name__)}
     functions = {place: each for module in own for place, each in _functions(module).items()}
     homes = set(map(home_of, functions.values()))
     for module in {sys.modules[home] for home in homes if home in sys.modules and _is_library(home)} - own:
         functions |= _functions(module)
+    return functions
+
+
+def put_by_the_user(functions: dict[Variable, FunctionType]) -> list[Variable]:
+    """Tables' entries of one name go together, as an attention function and its kind of mask must."""
     users = {
         place for place, each in functions.items() if home_of(each) in sys.modules and is_users(home_of(each))
     }

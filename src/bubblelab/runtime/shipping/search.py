@@ -18,7 +18,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from .containers import flatten
-from .decorated import is_dispatcher
+from .decorated import is_compiled, is_dispatcher
 from .generators import GENERATORS
 from .pickling import UNSENT
 from .places import (
@@ -33,7 +33,7 @@ from .places import (
     Variable,
     cells_of,
 )
-from .registries import put_into
+from .registries import functions_near, put_by_the_user
 from .users_code import (
     function_in,
     home_of,
@@ -60,9 +60,8 @@ def find_places(value: object, left_out: Callable[[Any], bool] | None = None) ->
     own = [each for each in objects.values() if isinstance(each, FunctionType) and is_users(home_of(each))]
     codes = [Variable.attribute(function, "__code__") for function in own]
     places = [*search.variables, *_places_in(objects)]
-    return Found(
-        places, objects, list(search.definitions()), codes, frozenset(search.awaited), frozenset(search.names)
-    )
+    definitions = list(search.definitions())
+    return Found(places, objects, definitions, codes, search.replaceable, search.awaited, search.names)
 
 
 def classes_in(batch: object) -> list[type]:
@@ -88,6 +87,7 @@ class _Search:
         self.patches: list[Variable] = []  # likewise
         self.functions: dict[Any, set[str]] = {}  # the names of each class's or module's
         self.libraries: set[ModuleType] = set()  # that have been searched for the user's functions
+        self.replaceable: list[Variable] = []  # their functions, in whose place the user may yet put others
         self.awaited: set[str] = set()
 
     def visit(self, value: object) -> None:
@@ -128,6 +128,8 @@ class _Search:
             self._follow_class(owner)
         elif is_dispatcher(owner):
             self.visit(tuple(owner.registry.values()))
+        elif is_compiled(owner):
+            self.visit(owner.__wrapped__)
         elif isinstance(owner, FunctionType):
             self._follow_function(owner)
         elif isinstance(owner, nn.Parameter):
@@ -157,7 +159,9 @@ class _Search:
     def follow_libraries(self) -> None:
         modules = {each for each in self.functions if isinstance(each, ModuleType)} - self.libraries
         self.libraries |= modules
-        for variable in put_into(modules):
+        functions = functions_near(modules)
+        self.replaceable += functions
+        for variable in put_by_the_user(functions):
             if all(variable.key != each.key for each in self.variables):
                 self._add(variable)
 
