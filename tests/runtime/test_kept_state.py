@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_close, mlp, sized
 from torch import nn
-from torch.distributed import all_reduce, get_world_size, is_initialized
+from torch.distributed import all_reduce, get_world_size, group, is_initialized
 
 import bubblelab as bl
 
@@ -156,7 +156,7 @@ def test_a_counter_that_a_recomputation_or_a_replica_would_get_wrong_stops(kept,
 def test_a_loss_that_learns_in_a_buffer_stops_and_resumes_once_a_layer_holds_it(recompute):
     layers, loss_fn, batches = mlp(2), Centred(), torch.randn(2, 2, 16, 5)
     make = partial(bl.Pipeline, schedule=SCHEDULE, optimizer=SGD, per_microbatch=True, recompute=recompute)
-    with make(layers, loss_fn) as pipeline, pytest.raises(bl.MismatchError, match="its own centre"):
+    with make(layers, loss_fn) as pipeline, pytest.raises(bl.MismatchError, match="changes.*centre"):
         pipeline.step(*batches[0])
     layers = [*layers, nn.Linear(5, 5)]
     layers[-1].loss = loss_fn
@@ -166,6 +166,47 @@ def test_a_loss_that_learns_in_a_buffer_stops_and_resumes_once_a_layer_holds_it(
             pipeline.step(x, y)
         nn.Sequential(*layers).load_state_dict(pipeline.state_dict())
     assert_close(pipeline.state_dict(), expected)
+
+
+def test_a_loss_that_begins_to_learn_later_stops_before_that_update():
+    class Patient(Centred):
+        def forward(self, out, y):
+            return super().forward(out, y) if y.mean() > 5 else F.mse_loss(out, y)
+
+    layers, (x, y) = mlp(2), torch.randn(2, 16, 5)
+    with bl.Pipeline(layers, Patient(), SCHEDULE, SGD, per_microbatch=True) as pipeline:
+        pipeline.step(x, y)
+        with pytest.raises(bl.MismatchError, match="its own centre"):
+            pipeline.step(x, y + 10)
+    assert_close(pipeline.state_dict(), trained_in_turn(layers, F.mse_loss, [(x, y)]))
+
+
+class Banked(nn.Linear):
+    """It uses its bank only once that has more rows than the check ever gives it."""
+
+    def __init__(self, bank):
+        super().__init__(5, 5)
+        self.bank = bank
+
+    def forward(self, x):
+        rows = torch.cat([x[:0], *self.bank]) if isinstance(self.bank, deque) else self.bank
+        if isinstance(self.bank, deque):
+            self.bank.append(x.detach())
+        else:
+            self.bank = torch.cat([rows, x.detach()])[-40:]
+        return super().forward(x - rows.mean(0) if len(rows) == 40 else x)
+
+
+@pytest.mark.parametrize("bank", [deque(maxlen=10), torch.zeros(0, 5)])
+def test_a_memory_bank_stops_unless_micro_batches_take_turns(bank):
+    layers, batches = [nn.Linear(5, 5), Banked(bank)], torch.randn(4, 2, 16, 5)
+    pipeline = bl.Pipeline(layers, F.mse_loss, SCHEDULE, SGD)
+    with pipeline, pytest.raises(bl.MismatchError, match=r"each forward adds to .*(a deque|`bank`)"):
+        pipeline.step(*batches[0])
+    with bl.Pipeline(layers, F.mse_loss, SCHEDULE, SGD, per_microbatch=True) as pipeline:
+        for x, y in batches:
+            pipeline.step(x, y)
+    assert_close(pipeline.state_dict(), trained_in_turn(layers, F.mse_loss, batches))
 
 
 class Weighted(nn.Module):
@@ -267,7 +308,12 @@ def with_a_summed_count(out, y):
     return (out - y).square().sum() / count
 
 
-@pytest.mark.parametrize("loss_fn", [over_the_world, with_a_summed_count])
+def over_the_group(out, y):
+    return F.mse_loss(out, y) * (group.WORLD.size() if is_initialized() else 1)
+
+
+@pytest.mark.parametrize("loss_fn", [over_the_world, with_a_summed_count, over_the_group])
 def test_a_loss_that_was_written_for_ddp_stops(loss_fn):
-    with pytest.raises(bl.MismatchError, match="calls get_world_size or a collective"):
+    where = f"test_kept_state.py, in {loss_fn.__name__}"
+    with pytest.raises(bl.MismatchError, match=f"(?s)calls get_world_size or a collective.*{where}"):
         bl.run_step(mlp(2), *torch.randn(2, 16, 5), loss_fn, SCHEDULE, timeout=30)

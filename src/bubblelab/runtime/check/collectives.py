@@ -15,9 +15,8 @@ def no_collectives() -> Iterator[None]:
     if dist.get_world_size() == 1:
         yield
         return
-    with (
-        patch.object(dist.distributed_c10d, "_get_group_size", _refuse),
-        patch.multiple(dist.ProcessGroup, allreduce=_refuse, allgather=_refuse, broadcast=_refuse),
+    with patch.multiple(
+        dist.ProcessGroup, size=_refuse, allreduce=_refuse, allgather=_refuse, broadcast=_refuse
     ):
         yield
 

@@ -1,6 +1,5 @@
 """Stop a loss that learns in state of its own, which `state_dict` would lack and a resume would lose."""
 
-from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,30 +8,28 @@ from ...models.modules import has_changed
 from ..shipping.containers import checksum
 from ..shipping.search import find_places
 from .copies import is_small
-from .mismatch import MismatchError
-from .runs import Model, Runner
+from .mismatch import ONLY_A_LOG, MismatchError
+
+Notes = dict[tuple[nn.Module, str], Tensor | int]
 
 
 class LossState:
-    """Make it before a step on a scratch copy of the model."""
+    def __init__(self, loss_fn: object, layers: nn.Module) -> None:
+        objects = find_places(loss_fn).objects.values()
+        self.modules = {each for each in objects if isinstance(each, nn.Module)} - {*layers.modules()}
 
-    def __init__(self, runner: Runner, model: Model) -> None:
-        self.runner = runner
-        trains = runner.training and runner.options.optimizer
-        objects = find_places(model.loss_fn if trains else None).objects.values()
-        self.modules = {each for each in objects if isinstance(each, nn.Module)} - {*model.layers.modules()}
-        self.before = {key: _note_of(value) for key, value in self._state().items()}
+    def notes(self) -> Notes:
+        return {key: _note_of(value) for key, value in self._state().items()}
 
-    def require_unchanged(self) -> None:
-        """After the step. All processes call it."""
+    def mismatch(self, before: Notes) -> MismatchError | None:
         now = self._state()
-        own = [key[1] for key, note in self.before.items() if _differs(note, now.get(key))]
-        for name in chain(*self.runner.gather(own)):
-            raise MismatchError(
+        for _, name in (key for key, note in before.items() if _differs(note, now.get(key))):
+            return MismatchError(
                 f"The loss changes its own {name}, which no state_dict() would hold, so a resumed run would "
-                "differ. Remedy: give the last layer that module too, as in layers[-1].loss = loss_fn. If it "
-                "is only a log, remove it: it would never reach you."
+                "differ. Remedy: give the last layer that module too, as in layers[-1].loss = loss_fn. "
+                f"{ONLY_A_LOG}."
             )
+        return None
 
     def _state(self) -> dict[tuple[nn.Module, str], Any]:
         return {

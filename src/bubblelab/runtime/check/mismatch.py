@@ -14,6 +14,7 @@ STATE_IT = (
     "function of the targets"
 )
 ONE_SAMPLE = "keep a pair that the loss compares in one sample"
+ONLY_A_LOG = "If it is only a log, remove it: it would never reach you"
 CUTS = "input_dims= and target_dims= say which dimension holds the samples, or that all share a tensor"
 
 # Each cause, and its remedy.

@@ -18,10 +18,9 @@ from .collectives import no_collectives
 from .derivatives import WholeDerivatives
 from .divisor import Share
 from .generators import require_sound_generators
-from .loss_state import LossState
 from .noiseless import Noiseless
 from .parameter_copies import ParameterCopies
-from .repeats import require_no_moving_state
+from .repeats import Growth, require_no_moving_state
 from .runs import AS_GIVEN, Model, Runner, TrialLoss, isolated
 from .shared_state import SharedState
 
@@ -57,7 +56,7 @@ def _probe_once(
     scratch = runner.copier.copy()
     with scratch as model, isolated():
         parameters, state = ParameterCopies(runner, model, scratch.tensors), SharedState(runner, model)
-        loss_state = LossState(runner, model)
+        growth = Growth(runner, model)
         versions = [(name, buffer, buffer._version) for name, buffer in saved_buffers(model.layers).items()]
         how = AS_GIVEN._replace(no_grad=not with_loss, noiseless=noiseless)
         step = partial(runner.step, model, [microbatch], [Share(1.0)] if with_loss else [], how)
@@ -73,11 +72,11 @@ def _probe_once(
         failure = first_of(failures)
         parameters.require_in_step(reader.used)
         require_sound_generators(runner, scratch)
-        loss_state.require_unchanged()
         state.require_unwritten(failure, partial(step, StepRecorder(around_forward=state.around_forward)))
         if failure:
             raise Failed(failure)
         require_no_moving_state(runner, model, random_state, partial(step, StepRecorder()))
+        growth.require_none(partial(step, StepRecorder()))
     return Probe(*map(max, zip(*probes))), list(loss.outputs.values())
 
 

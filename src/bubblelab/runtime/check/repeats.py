@@ -1,7 +1,7 @@
 """Stop state that moves on with every forward, such as a counter, where a forward does not run once in turn.
 
-A recomputation would move it twice, and a replica only for its own micro-batches. It may have no effect
-until later, so no trial need show it.
+A recomputation would move it twice, a replica only for its own micro-batches, and a batch that is cut once
+for each micro-batch. It may have no effect until later, so no trial need show it.
 """
 
 from collections import Counter
@@ -9,13 +9,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import chain
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..host.random_state import RandomState
-from ..shipping.places import Place, TensorPlace
+from ..shipping.places import Contents, Place, TensorPlace, entries_of
 from ..shipping.search import find_places
 from ..step.recompute import Moment
-from .mismatch import known_to_differ
+from .mismatch import ONLY_A_LOG, OTHER_MEANING, known_to_differ
 from .runs import Model, Runner
 from .writes import Writes, checksums, name_of
 
@@ -32,9 +32,7 @@ def require_no_moving_state(
 ) -> None:
     """After a step on this copy of the model, which began with `first_draws`. All processes call it."""
     options, has_replicas = runner.options, runner.options.replicas > 1
-    # Otherwise one process has one forward to a batch, so such state counts differently in any case.
-    is_in_turn = options.per_microbatch or options.schedule.microbatches == 1
-    if not (runner.training and is_in_turn and (has_replicas or options.recompute)):
+    if not (runner.training and _is_in_turn(runner) and (has_replicas or options.recompute)):
         return
     places, before = _state(model, has_replicas)
     writes = Writes(places)
@@ -47,8 +45,41 @@ def require_no_moving_state(
     moved = [name_of(place, attributes) for place, state in zip(places, after) if state in new]
     for name in sorted(chain(*runner.part.channel.all_gather(moved)), key=lambda name: "`" not in name):
         cause, remedy = WITH_REPLICAS if has_replicas else WITH_RECOMPUTE
-        log = "If it is only a log, remove it: it would never reach you"
-        raise known_to_differ(f"each forward changes {name}, and {cause}", f"{remedy}. {log}")
+        raise known_to_differ(f"each forward changes {name}, and {cause}", f"{remedy}. {ONLY_A_LOG}")
+
+
+class Growth:
+    """Of a memory bank, which a layer may use only once it is full. Make it before a step on this copy."""
+
+    def __init__(self, runner: Runner, model: Model) -> None:
+        self.runner = runner
+        self.holders = (model.layers, model.loss_fn) if runner.training and not _is_in_turn(runner) else ()
+        self.held = self._numbers_held()
+
+    def require_none(self, step_again: Callable[[], object]) -> None:
+        """All processes call it. Unlike a bank, a cache is full when the same micro-batch comes again."""
+        if self._grown():
+            step_again()
+            for name in self._grown():
+                cause = f"each forward adds to {name}, where a micro-batch would find its own batch's others"
+                raise known_to_differ(cause, f"{OTHER_MEANING}. {ONLY_A_LOG}")
+
+    def _grown(self) -> list[str]:
+        before, self.held = self.held, self._numbers_held()
+        return list(chain(*self.runner.gather(list(self.held - before))))
+
+    def _numbers_held(self) -> Counter[str]:
+        held: Counter[str] = Counter()
+        for place in find_places(self.holders).places:
+            for name, value in entries_of(place, place.get()).items() if isinstance(place, Contents) else ():
+                if type(value) is Tensor:
+                    held[name_of(place, {place.key: name})] += value.numel()
+        return held
+
+
+def _is_in_turn(runner: Runner) -> bool:
+    """Otherwise one process has one forward to a batch, so a counter differs in any case."""
+    return runner.options.per_microbatch or runner.options.schedule.microbatches == 1
 
 
 def _state(model: Model, has_replicas: bool) -> tuple[list[Place], list[tuple[str, int]]]:

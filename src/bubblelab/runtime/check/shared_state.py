@@ -13,13 +13,13 @@ from torch import Tensor
 
 from ..processes.failures import Failure
 from ..shipping.places import Key
-from .mismatch import MismatchError
+from .mismatch import ONLY_A_LOG, MismatchError
 from .runs import Model, Runner
 from .writes import Writes, checksums, name_of, shared_by_chunks
 
 PASS_IT_ON = (
     "Remedy: pass such a value, an auxiliary loss for one, on with each layer's output, or give each layer "
-    "its own. If it is only a log, remove it: it would never reach you."
+    f"its own. {ONLY_A_LOG}."
 )
 
 

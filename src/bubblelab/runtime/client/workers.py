@@ -16,7 +16,7 @@ from ..check.mismatch import MismatchError
 from ..comm.transfer_order import order_transfers
 from ..host.settings import current_autocast
 from ..options import Layer, Options
-from ..processes.failures import first_of, raised
+from ..processes.failures import first_of, raised, users_lines
 from ..processes.torchrun import start_pool
 from ..shipping.parcels import Change, Parcel
 from ..shipping.search import classes_in
@@ -132,7 +132,7 @@ class Workers:
         if failure is None:
             return
         if failure.kind == MismatchError.__name__:
-            raise MismatchError(failure.message)
+            raise MismatchError(failure.message + users_lines(failure))
         if self.options.replicas > 1:
             replica, rank = divmod(failure.process, self.schedule.stages)
             advice = f"\nThat process is rank {rank} of replica {replica}.{advice}"

@@ -100,6 +100,10 @@ def lines_of(frames: Iterable[tuple[FrameType, int | None]]) -> list[Line]:
     return theirs[-8:] or lines[-2:]
 
 
+def users_lines(failure: Failure) -> str:
+    return "".join(f"\n  {_show(line)}" for line in failure.lines if not line[0].startswith(PLUMBING))
+
+
 def raised(rank: int, failure: Failure, advice: str = "") -> WorkerError:
     where = "".join(f"\n  {_show(line)}" for line in failure.lines)
     error = WorkerError(

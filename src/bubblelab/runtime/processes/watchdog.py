@@ -133,8 +133,9 @@ class Watchdog:
 
 
 def _with_peer(verb: str, words: str, group: dist.ProcessGroup, tensors: list, peer: int, *_: int) -> Purpose:
-    if peer == group.rank() or not 0 <= peer < group.size():
-        raise ValueError(f"cannot {verb} with rank {peer}, which is not another of {group.size()} ranks")
+    size = len(dist.get_process_group_ranks(group))  # the check refuses `group.size()`
+    if peer == group.rank() or not 0 <= peer < size:
+        raise ValueError(f"cannot {verb} with rank {peer}, which is not another of {size} ranks")
     return words, group, peer
 
 

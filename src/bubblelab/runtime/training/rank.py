@@ -15,6 +15,7 @@ from ...analysis.trace import Trace
 from ...models.names import Names
 from ..batches.microbatches import Microbatch
 from ..check.checker import Batch, Checker
+from ..check.loss_state import LossState
 from ..check.mismatch import MismatchError
 from ..check.runs import Conditions, Model, Runner
 from ..comm.channel import Channel
@@ -160,6 +161,8 @@ class Rank:
         layers = set(self.weights.model)
         modules = [each for each in self.copy.found.objects.values() if isinstance(each, nn.Module)]
         self.containers = [each for each in set(modules) - layers if not layers.isdisjoint(each.modules())]
+        is_checked = self.options.check and self.options.optimizer
+        self.loss_state = LossState(self.options.loss_fn if is_checked else None, self.weights.model)
         self.shared = shared
         self.checkers.clear()
 
@@ -327,6 +330,7 @@ class Rank:
         before = RandomState.capture() if abs(number) == 1 else None
         replicas = self.weights.replicas if training else None
         buffers = self.weights.copy_buffers() if replicas else {}
+        loss_state = self.loss_state.notes() if training else {}
         options = self.options
         recorder = StepRecorder(
             options.pace, options.memory, self.weights.tensors(), self.grid.rank, around_forward
@@ -336,6 +340,7 @@ class Rank:
 
         error = pipeline_step(self.part, microbatches, loss, recorder, training, autocast)
 
+        error = error or self.loss_state.mismatch(loss_state)
         if replicas and (moved := replicas.join_buffers(self.weights.model, buffers)) and options.check:
             error = error or MismatchError(
                 f"The forwards change the buffer {moved[0]}, and each replica's has seen only its own "
