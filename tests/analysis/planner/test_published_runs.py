@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
 import pytest
@@ -43,6 +44,13 @@ def test_steps_are_within_their_documented_error(compared):
         "titan-llama-8b-8",
         "titan-llama-8b-128",
     }
+
+
+def test_runs_on_a100s_that_were_not_fitted_are_within_their_documented_error():
+    runs = read_runs(Path(__file__).with_name("unfitted_runs.csv"))
+    assert len(runs) == 13
+    for run in runs:
+        assert 0 < -compare(run)["step_error"] < (0.185 if run.job.batch.length <= 2048 else 0.425)
 
 
 def test_every_layout_that_ran_fits_and_megatrons_peaks_are_near(compared):
