@@ -167,6 +167,65 @@ def test_a_later_batch_stops_every_time_and_before_its_update():
         pipeline.step(x, torch.ones_like(y))
 
 
+def hard_examples(out, y):
+    each = F.cross_entropy(out, y, reduction="none")
+    return each[each > 0.5].mean()
+
+
+def flooded(out, y):
+    return (F.cross_entropy(out, y) - 1.5).abs()
+
+
+def free_bits(out, y):
+    return F.cross_entropy(out, y) + out.square().mean(0).clamp(min=1).sum()
+
+
+def with_easy_samples(samples, easy):
+    """For layers that pass their input on. The first few get their class right, by far."""
+    x, y = torch.randn(samples, 5) / 100, torch.zeros(samples, dtype=torch.long)
+    x[:easy, 0] = 5
+    return x, y
+
+
+def passing_on():
+    layers = [nn.Linear(5, 5, bias=False) for _ in range(2)]
+    for layer in layers:
+        nn.init.eye_(layer.weight)
+    return layers
+
+
+def assert_stops_once_samples_are_easy(loss_fn):
+    with bl.Pipeline(passing_on(), loss_fn, SCHEDULE) as pipeline:
+        pipeline.backward(*with_easy_samples(16, easy=0))
+        with pytest.raises(bl.MismatchError, match="differs by"):
+            pipeline.backward(*with_easy_samples(16, easy=2))
+
+
+def test_a_loss_that_is_a_plain_mean_only_at_first_stops_when_that_ends():
+    check_each(assert_stops_once_samples_are_easy, [hard_examples, flooded, free_bits])
+
+
+def test_a_count_whose_first_gap_passed_for_rounding_is_tried_again_when_that_grows():
+    layers = [layer.float() for layer in passing_on()]
+    with bl.Pipeline(layers, hard_examples, SCHEDULE) as pipeline:
+        x, y = with_easy_samples(40_000, easy=1)
+        pipeline.backward(x.float() + 1, y)
+        x, y = with_easy_samples(40_000, easy=5000)
+        x[5000:10_000] *= 10
+        with pytest.raises(bl.MismatchError, match="known too late"):
+            pipeline.backward(x.float() + 1, y)
+
+
+def test_a_kink_in_each_samples_own_sum_is_no_alarm():
+    def hinge(out, y):
+        return (out.square().sum(1) - 1).relu().mean()
+
+    with bl.Pipeline(passing_on(), hinge, SCHEDULE) as pipeline:
+        for easy in (0, 1, 6):
+            x, y = with_easy_samples(16, easy)
+            assert pipeline.backward(x, y).loss == pytest.approx(hinge(x, y).item())
+
+
 def update_alone(model, optimizer, loss_fn, group, pieces):
     """`pieces` is the micro-batches of each batch, for the meaning that per_microbatch=True has."""
     if pieces:

@@ -40,7 +40,7 @@ class Checker:
         self.has_predicted = False
         self.in_order = 0  # the most micro-batches that have been held against running them in turn
         self.verified: dict[tuple[Rule, frozenset], set] = defaultdict(set)  # the patterns, by kind of batch
-        self.reviewed: set[Pair] = set()  # and the late counts
+        self.reviewed: dict[Pair, float] = defaultdict(float)  # and the late counts, each with its widest gap
         self.last: tuple[object, list[Share]] | None = None  # most batches are weighed just as the one before
         self.table: Table = ()  # of the call under way,
         self.rule = self.stated or Rule(SAMPLES)  # and its rule
@@ -85,18 +85,23 @@ class Checker:
             self._review_counts(watch, counts)
 
     def _review_counts(self, watch: Watch, processes: Sequence[dict[int, Counts]]) -> None:
-        """Where a late count is uneven in a new way, try the rule that was used."""
+        """Where a late count is uneven in a new way, try the rule that was used.
+
+        One pixel in a million passes for rounding, so it is tried again each time that the gap has doubled.
+        """
         table = [dict(row) for row in self.table]
         for rows in processes:
             for number, row in rows.items():
                 table[number] |= row
         for family in _families(watch.microbatches):
             counted = [m for m in family if watch.terms[m].weight]
-            while new := divisor.late_pattern([table[m] for m in counted]) - self.reviewed:
+            gaps = divisor.late_pattern([table[m] for m in counted])
+            while new := [pair for pair, gap in gaps.items() if gap > 2 * self.reviewed[pair]]:
                 chosen = self._choose(table, counted, [min(new)])
                 is_late = self.counter.is_late or min(new)[0].function == BRANCH
                 self._try(watch.microbatches, self.table, chosen, [self.rule], is_late)
-                self.reviewed |= divisor.late_pattern([table[m] for m in chosen]) | {min(new)}
+                for pair in {*divisor.late_pattern([table[m] for m in chosen]), min(new)} & gaps.keys():
+                    self.reviewed[pair] = max(self.reviewed[pair], gaps[pair])
 
     def _probe(self, microbatches: Batch) -> None:
         stated = divisor.column(self.counter.table(microbatches, calls_loss=False), STATED)

@@ -29,6 +29,9 @@ DIVISIONS = ("div", "div_", "__truediv__", "__itruediv__")
 MEAN_CROSS_ENTROPY = "mean cross-entropy"
 TOTAL = "total of"
 BRANCH = "branch"
+# These are linear on each side of a kink, so what they do to a batch's mean may show only late in training.
+KINKS = {"abs", "relu", "where", "clamp", "clamp_min", "clamp_max", "clip"}
+KINKS |= {"max", "min", "maximum", "minimum"}
 READS = ("item", "tolist", "numpy", "__bool__", "__int__", "__index__", "__float__")  # of values, by Python
 
 
@@ -48,6 +51,7 @@ class Origin(NamedTuple):
     tensor: Tensor  # kept alive, so that no other takes its id
     recipe: int
     from_output: bool
+    is_pooled: bool = False  # it comes from a sum or a mean, which may be over samples
 
 
 class CountingMode(TorchFunctionMode):
@@ -60,6 +64,7 @@ class CountingMode(TorchFunctionMode):
         super().__init__()
         self.counts: Counts = {}
         self.needs_output = False  # some count depends on the model's output
+        self.sides: Counts = {}  # how many pooled numbers each kink has changed
         self.skips_cross_entropy = skips_cross_entropy
         self.targets = targets
         self.padding: int | None = None  # what a cross-entropy of the very targets ignores
@@ -89,7 +94,9 @@ class CountingMode(TorchFunctionMode):
                 self.padding = kwargs["ignore_index"]
             if self.skips_cross_entropy:  # the dear part of most losses, and its value is not needed
                 unreduced = kwargs["reduction"] == "none"
-                return (weights if unreduced else weights.new_ones(())).to(args[0].dtype).requires_grad_() + 0
+                ones = (weights if unreduced else weights.new_ones(())).to(args[0].dtype).requires_grad_() + 0
+                self._note_origin(ones, name, args)
+                return ones
         result = func(*args, **kwargs)
         made = args[0] if name == "__setitem__" else result
         if isinstance(result, Tensor):
@@ -101,9 +108,23 @@ class CountingMode(TorchFunctionMode):
                 self.sizes[Name(name, self._recipe(name, args), len(self.sizes))] = size
                 if name in DIVISIONS and any(each.function in READS for each in self.counts):
                     self._note(name, (), size, inputs=())  # Python may have worked it out from those
+            if name in KINKS:
+                self._note_sides(name, args, result)
         for tensor in _tensors_in(made) if self.origins else ():
-            self.origins[id(tensor)] = Origin(tensor, self._recipe(name, args), self._from_output(args))
+            self._note_origin(tensor, name, args)
         return result
+
+    def _note_sides(self, function: str, args: tuple, result: Tensor) -> None:
+        for each in self._origins_of(args):
+            if each.is_pooled and each.tensor.is_floating_point():
+                name = Name(function, self._recipe(function, args), len(self.sides))
+                self.sides[name] = float((result != each.tensor).sum())
+
+    def _note_origin(self, tensor: Tensor, function: str, args: tuple) -> None:
+        from_output = self._from_output(args)
+        pools = function in ("sum", "mean") or tensor.dim() == 0
+        is_pooled = from_output and (pools or any(each.is_pooled for each in self._origins_of(args)))
+        self.origins[id(tensor)] = Origin(tensor, self._recipe(function, args), from_output, is_pooled)
 
     def _note(self, function: str, args: tuple, value: float, inputs: Any) -> None:
         name = Name(function, self._recipe(function, args))
@@ -113,7 +134,7 @@ class CountingMode(TorchFunctionMode):
         self.needs_output |= self._from_output(inputs)
 
     def _recipe(self, function: str, args: tuple) -> int:
-        known = [self.origins[id(each)].recipe for each in _tensors_in(args) if id(each) in self.origins]
+        known = [each.recipe for each in self._origins_of(args)]
         picked = [each for each in _items_in(args) if isinstance(each, int)] if function in CHOICES else []
         return zlib.crc32(f"{function} {known} {picked}".encode())
 
@@ -123,8 +144,10 @@ class CountingMode(TorchFunctionMode):
         return is_view and tensor.numel() == targets.numel() and targets._version == 0
 
     def _from_output(self, inputs: Any) -> bool:
-        origins = [self.origins.get(id(each)) for each in _tensors_in(inputs)]
-        return any(origin and origin.from_output for origin in origins)
+        return any(each.from_output for each in self._origins_of(inputs))
+
+    def _origins_of(self, inputs: Any) -> list[Origin]:
+        return [self.origins[id(each)] for each in _tensors_in(inputs) if id(each) in self.origins]
 
 
 def is_cross_entropy(func: object, args: tuple) -> bool:

@@ -131,16 +131,17 @@ def pattern_of(table: Table) -> set[tuple]:
     }
 
 
-def late_pattern(table: Table) -> set[Pair]:
-    """Each late count, with each count known beforehand that it does not keep step with.
+def late_pattern(table: Table) -> dict[Pair, float]:
+    """Each late count, with each count known beforehand that it does not keep step with, and by how much.
 
     A branch that the loss took only in the step is paired with itself.
     """
     late = [name for name in names_in(table) if name.late_in]
     pairs = [(name, known) for name in late for known in (ONE, SAMPLES, name._replace(late_in=""))]
     foreseen = {name.recipe for name in names_in(table) if name.function == BRANCH and not name.late_in}
-    unforeseen = {(name, name) for name in late if name.function == BRANCH and name.recipe not in foreseen}
-    return unforeseen | {pair for pair in pairs if not in_step(table, *pair)}
+    unforeseen = [(name, name) for name in late if name.function == BRANCH and name.recipe not in foreseen]
+    gaps = {pair: _gap(table, *pair) for pair in pairs if not in_step(table, *pair)}
+    return dict.fromkeys(unforeseen, 1.0) | gaps
 
 
 def extremes(table: Table, among: Sequence[int], pairs: Iterable[Pair]) -> list[int]:
@@ -172,6 +173,12 @@ def fractions(table: Table, name: Name) -> list[float]:
 
 def in_step(table: Table, one: Name, other: Name) -> bool:
     return all(map(math.isclose, fractions(table, one), fractions(table, other)))
+
+
+def _gap(table: Table, one: Name, other: Name) -> float:
+    """The most by which a micro-batch's count `one` differs from its share by `other`."""
+    differences = (abs(ours - theirs) for ours, theirs in zip(fractions(table, one), fractions(table, other)))
+    return abs(sum(column(table, one))) * max(differences)
 
 
 def _zero_without_labels(fn: LossFn, output: Any, targets: Any) -> Tensor:
