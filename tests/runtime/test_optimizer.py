@@ -2,6 +2,7 @@
 
 import copy
 import io
+from collections import OrderedDict
 from functools import partial
 
 import pytest
@@ -31,6 +32,36 @@ def one_group_a_layer(model, lr=0.1):
     for name, parameter in model.named_parameters():
         layers.setdefault(name[0], []).append((name, parameter))
     return torch.optim.AdamW([{"params": p, "lr": lr / (1 + int(n))} for n, p in layers.items()])
+
+
+def test_a_sequentials_own_names_choose_groups_and_a_state_saved_by_numbers_loads():
+    def by_name(model):
+        groups = [{"params": [p], "lr": 0.01 if "body" in n else 0.1} for n, p in model.named_parameters()]
+        return SGD(groups)
+
+    model = nn.Sequential(OrderedDict(body=nn.Linear(5, 5), act=nn.Tanh(), head=nn.Linear(5, 5)))
+    model.head.bias = model.body.bias
+    alone, (x, y) = copy.deepcopy(model), torch.randn(2, 8, 5)
+    optimizer = by_name(alone)
+    for _ in range(2):
+        optimizer.zero_grad()
+        F.mse_loss(alone(x), y).backward()
+        optimizer.step()
+    with bl.Pipeline(model, F.mse_loss, sized("1f1b"), by_name) as pipeline:
+        pipeline.step(x, y)
+    model.load_state_dict(pipeline.state_dict())
+    named = pipeline.optimizer_state()
+    assert list(named) == [name for name, _ in model.named_parameters()]
+
+    with bl.Pipeline(list(model), F.mse_loss, sized("1f1b"), SGD) as numbered:
+        numbered.step(x, y)
+    assert list(numbered.optimizer_state()) == ["0.weight", "0.bias", "2.weight"]
+    with bl.Pipeline(model, F.mse_loss, sized("1f1b"), by_name) as pipeline:
+        pipeline.load_optimizer_state(numbered.optimizer_state())
+        assert_close(pipeline.optimizer_state()["head.weight"], numbered.optimizer_state()["2.weight"])
+        pipeline.load_optimizer_state(named)
+        pipeline.step(x, y)
+    assert_close(pipeline.state_dict(), alone.state_dict())
 
 
 def through_a_file(state):

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from .names import Names
+from .names import LayerNames, Names
 
 
 class OwnLoss(NamedTuple):
@@ -26,6 +26,12 @@ class SplitModel:
 
     def __init__(self, layers: Any) -> None:
         self.layers = layers
+        if isinstance(layers, nn.Sequential):
+            modules = layers.named_modules(remove_duplicate=False)
+            own = [name for name, _ in modules if name and "." not in name]
+            # A slice such as model[2:] is numbered afresh, or "2.weight" in a saved state could mean either.
+            if all(name == str(number) or not name.isdigit() for number, name in enumerate(own)):
+                self.names = LayerNames(own)
 
     def require_usable(self, inputs: Any, to_train: bool) -> None:
         """Raise ValueError here, in the caller, for what would fail or do nothing in a worker."""

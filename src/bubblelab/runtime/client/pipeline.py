@@ -188,12 +188,12 @@ class Pipeline(Options, StaysHere):
             self._workers.require_success(self._workers.call(Rank.step_scheduler, metric=metric))
 
     def grads(self) -> dict[str, Tensor | None]:
-        """The gradients so far, named as nn.Sequential(*layers) names them; a tied weight's are summed."""
+        """The gradients so far, named as in `state_dict`; a tied weight's are summed."""
         with self._reading("grads"):
             return gather_grads(self._workers)
 
     def state_dict(self) -> OrderedDict[str, Any]:
-        """The whole model's weights and buffers on the CPU, for nn.Sequential(*layers).load_state_dict."""
+        """The whole model's weights and buffers on the CPU, for its own load_state_dict."""
         with self._reading("state_dict"):
             self._workers.note_given()
             return gather_weights(self._workers)
@@ -224,7 +224,7 @@ class Pipeline(Options, StaysHere):
     def load_optimizer_state(self, state: dict[str, dict]) -> None:
         """Take up what `optimizer_state` returned, from this pipeline or one that was cut otherwise."""
         self._require_optimizer()
-        saved = OptimizerState.from_dict(state).renamed(self._workers.layout.first_names())
+        saved = OptimizerState.from_dict(state).renamed(self._workers.layout.first_name)
         with self._call("load_optimizer_state"):
             trained = self._workers.trained_shapes()
             saved.require_some_of(trained)

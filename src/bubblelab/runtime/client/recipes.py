@@ -31,9 +31,8 @@ class Recipes(Originals):
     def __init__(self, options: Options, layers: list[Layer], layout: Layout) -> None:
         makers = options.optimizer, options.scheduler
         super().__init__([({}, makers)], "The optimizer or the scheduler", is_data_or_model)
-        first_names, own = layout.first_names(), layout.names.own
         self.names = {  # of the layers' parameters, by their ids
-            id(parameter): first_names.get(own(name), own(name))
+            id(parameter): layout.first_name(name)
             for name, parameter in modules_of(layers).named_parameters()
         }
         values = [place.get() for place in self.found[0].places if isinstance(place, Variable)]

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -56,10 +56,9 @@ class OptimizerState:
             parameters, metadata.get("settings", {}), metadata.get("losses"), progress and Progress(*progress)
         )
 
-    def renamed(self, names: Mapping[str, str]) -> Self:
+    def renamed(self, new_name: Callable[[str], str]) -> Self:
         parameters, settings = (
-            {names.get(name, name): own for name, own in each.items()}
-            for each in (self.parameters, self.settings)
+            {new_name(name): own for name, own in each.items()} for each in (self.parameters, self.settings)
         )
         return replace(self, parameters=parameters, settings=settings)
 

@@ -56,10 +56,10 @@ class Layout:
     ties: list[Tie]
     seed: int
 
-    def first_names(self) -> dict[str, str]:
-        """For each name of a tied weight, the one that it goes by."""
+    def first_name(self, name: str) -> str:
+        """What the model calls a weight that is given by its layer's number, or by any of its tied names."""
         own = self.names.own
-        return {own(name): own(tie.names[0]) for tie in self.ties for name in tie.names}
+        return own(next((tie.names[0] for tie in self.ties if own(name) in map(own, tie.names)), name))
 
 
 @dataclass(frozen=True)
