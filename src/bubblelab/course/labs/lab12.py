@@ -307,7 +307,10 @@ def check_scheduler(attempt: Attempt, stages: int, seed: int) -> None:
     if max(yours.first_tokens) > max(fixed.first_tokens):
         late = yours.first_tokens.index(max(yours.first_tokens))
         if usual_prefill(yours) < FULL * budget / (stages + 1):
-            advice = "Your batches leave time unused. Early in a prompt, more tokens fit than late in it."
+            advice = (
+                "Your batches leave time unused. Early in a prompt, more tokens fit than late in it. "
+                "If you allow for that, is your limit for a pass lower than it need be?"
+            )
         else:
             advice = (
                 "Your passes are full, so it is the order. Which prompts overtook it, with how much left?"

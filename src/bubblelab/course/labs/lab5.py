@@ -127,7 +127,7 @@ def check_packing(attempt: Attempt, lengths: list[int], microbatches: int) -> No
         advice = (
             "The tokens are level, but the work is not: a long document costs more for each token."
             if _overfull(packed) is None
-            else "Check your formula. And a long document that is placed late cannot be made up for."
+            else "A long document that is placed late cannot be made up for. If not that, check your formula."
         )
         costs = Costs(microbatch_scale=[total / max(totals) for total in totals])
         raise expect.fault(

@@ -63,7 +63,13 @@ def check_forecast(attempt: Attempt, stages: int, microbatches: int, steps: int,
         "That leaves out each rank's newest version.": (held - stages) * size,
         "Only rank 0 keeps S versions.": stages * stages * size,
     }
-    expect.near(memory, held * size, "The memory", mistakes, "A micro-batch under way keeps one version.")
+    expect.near(
+        memory,
+        held * size,
+        "The memory",
+        mistakes,
+        "Each micro-batch under way keeps one version, and the newest is among those.",
+    )
     mistakes = {
         "That is the limit of an endless run. This one still fills and drains once.": 1 / (1 - flushed.bubble)
     }
