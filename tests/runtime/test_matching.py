@@ -180,6 +180,22 @@ def free_bits(out, y):
     return F.cross_entropy(out, y) + out.square().mean(0).clamp(min=1).sum()
 
 
+def flooded_in_python(out, y):
+    loss = F.cross_entropy(out, y)
+    return loss if loss.item() > 1.5 else 3 - loss
+
+
+def hard_examples_in_python(out, y):
+    return torch.stack(
+        [each for each in F.cross_entropy(out, y, reduction="none") if each.item() > 0.5]
+    ).mean()
+
+
+def weighed_in_python(out, y):
+    loss = F.cross_entropy(out, y)
+    return min(1.5, loss.item()) * loss
+
+
 def with_easy_samples(samples, easy):
     """For layers that pass their input on. The first few get their class right, by far."""
     x, y = torch.randn(samples, 5) / 100, torch.zeros(samples, dtype=torch.long)
@@ -202,7 +218,19 @@ def assert_stops_once_samples_are_easy(loss_fn):
 
 
 def test_a_loss_that_is_a_plain_mean_only_at_first_stops_when_that_ends():
-    check_each(assert_stops_once_samples_are_easy, [hard_examples, flooded, free_bits])
+    in_python = [flooded_in_python, hard_examples_in_python, weighed_in_python]
+    check_each(assert_stops_once_samples_are_easy, [hard_examples, flooded, free_bits, *in_python])
+
+
+def test_a_clamped_mean_that_only_dropout_takes_past_its_limit_stops():
+    def free_nats(out, y):
+        """It counts the dropped numbers, which are about half."""
+        return (out == 0).double().add(out).mean().clamp(min=0.5)
+
+    x = torch.full((64, 5), 0.001)
+    pipeline = bl.Pipeline([nn.Dropout(0.5), *passing_on()], free_nats, SCHEDULE, partial(SGD, lr=0))
+    with pipeline, pytest.raises(bl.MismatchError, match="applies clamp to a mean"):
+        pipeline.fit([(x, x)] * 10, progress=False)
 
 
 def test_a_count_whose_first_gap_passed_for_rounding_is_tried_again_when_that_grows():
@@ -214,6 +242,15 @@ def test_a_count_whose_first_gap_passed_for_rounding_is_tried_again_when_that_gr
         x[5000:10_000] *= 10
         with pytest.raises(bl.MismatchError, match="known too late"):
             pipeline.backward(x.float() + 1, y)
+
+
+def test_a_kink_in_each_samples_own_sum_or_in_a_log_is_no_alarm_under_dropout():
+    def hinge(out, y):
+        out.mean().detach().abs().item()
+        return sum((each.sum() - 0.1).clamp(min=0) for each in out).clamp(max=1e6) / len(out)
+
+    with bl.Pipeline([nn.Dropout(0.5), *passing_on()], hinge, SCHEDULE) as pipeline:
+        assert all(pipeline.backward(*torch.randn(2, 16, 5)).loss > 0 for _ in range(5))
 
 
 def test_a_kink_in_each_samples_own_sum_is_no_alarm():

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import chain
 
-from ..batches.microbatches import Microbatch
+from ..batches.microbatches import Microbatch, together
 from . import divisor
-from .counts import BRANCH, Counts
+from .counts import BRANCH, KINKS, Counts, Name
 from .divisor import ONE, SAMPLES, STATED, Pair, Rule, Share, Table
+from .mismatch import OTHER_MEANING, known_to_differ
 from .probe import Probe, probe
 from .runs import Runner
 from .tables import LossCounter
@@ -100,8 +101,23 @@ class Checker:
                 chosen = self._choose(table, counted, [min(new)])
                 is_late = self.counter.is_late or min(new)[0].function == BRANCH
                 self._try(watch.microbatches, self.table, chosen, [self.rule], is_late)
+                self._require_no_kink_in_a_mean(watch.microbatches[chosen[0]], [table[m] for m in counted])
                 for pair in {*divisor.late_pattern([table[m] for m in chosen]), min(new)} & gaps.keys():
                     self.reviewed[pair] = max(self.reviewed[pair], gaps[pair])
+
+    def _require_no_kink_in_a_mean(self, microbatch: Microbatch, table: Table) -> None:
+        """A trial has no dropout, so its micro-batches may all lie on one side, where the real ones do not.
+
+        A kink in each sample's own sum is harmless, and it takes more numbers when there are more samples.
+        """
+        kinks = [name for name in divisor.names_in(table) if name.late_in and name.function in KINKS]
+        uneven = {Name(name.function) for name in kinks if not divisor.in_step(table, name, ONE)}
+        if uneven and self.probed and self.probed.met_noise and not self.options.premade:
+            once, twice = self.counter.table([microbatch, together([microbatch] * 2)], True, with_sizes=True)
+            for name in sorted(uneven & once.keys()):
+                if once[name] == twice.get(name):
+                    cause = f"the loss applies {name.function} to a mean over samples"
+                    raise known_to_differ(f"{cause}, and micro-batches lie on both sides", OTHER_MEANING)
 
     def _probe(self, microbatches: Batch) -> None:
         stated = divisor.column(self.counter.table(microbatches, calls_loss=False), STATED)

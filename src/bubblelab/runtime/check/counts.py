@@ -64,11 +64,12 @@ class CountingMode(TorchFunctionMode):
         super().__init__()
         self.counts: Counts = {}
         self.needs_output = False  # some count depends on the model's output
-        self.sides: Counts = {}  # how many pooled numbers each kink has changed
+        self.is_read = False  # Python has read a number that comes from the output
+        self.choices: Counts = {}  # what the output has decided: a kink's side, or a number of Python's
         self.skips_cross_entropy = skips_cross_entropy
         self.targets = targets
         self.padding: int | None = None  # what a cross-entropy of the very targets ignores
-        self.sizes: Counts = {}  # what its plain means divide by
+        self.sizes: Counts = {}  # what its plain means divide by, and how many numbers meet each kink
         self.calls: set[str] = set()  # the functions that it uses, each with its reduction
         self.origins: dict[int, Origin] = {}
         for is_output, value in ((True, output), (False, targets)):
@@ -84,6 +85,7 @@ class CountingMode(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         self.calls.add(f"{name} {kwargs.get('reduction')}")
+        self.is_read |= name in READS and self._from_output(args)
         if name in READS and not (args[0].requires_grad or args[0].is_complex()):
             self._note(name, args, float(args[0].sum()), inputs=args)
         if is_cross_entropy(func, args):
@@ -110,15 +112,21 @@ class CountingMode(TorchFunctionMode):
                     self._note(name, (), size, inputs=())  # Python may have worked it out from those
             if name in KINKS:
                 self._note_sides(name, args, result)
+            elif self.is_read:
+                floats = [each for each in args if isinstance(each, float)]
+                if number := _divided_by(name, args, kwargs) or sum(floats):
+                    self.choices[Name(name, 0, len(self.choices))] = number
         for tensor in _tensors_in(made) if self.origins else ():
             self._note_origin(tensor, name, args)
         return result
 
     def _note_sides(self, function: str, args: tuple, result: Tensor) -> None:
         for each in self._origins_of(args):
-            if each.is_pooled and each.tensor.is_floating_point():
-                name = Name(function, self._recipe(function, args), len(self.sides))
-                self.sides[name] = float((result != each.tensor).sum())
+            if each.is_pooled and each.tensor.is_floating_point() and each.tensor.shape == result.shape:
+                changed = (result != each.tensor).flatten().nonzero()
+                self.choices[Name(function, 0, len(self.choices))] = float((changed + 1).sum())
+                if result.requires_grad:
+                    self.sizes[Name(function)] = self.sizes.get(Name(function), 0) + result.numel()
 
     def _note_origin(self, tensor: Tensor, function: str, args: tuple) -> None:
         from_output = self._from_output(args)

@@ -22,6 +22,7 @@ class WholeDerivatives(TorchFunctionMode):
                 raise MismatchError(
                     "The loss or a layer calls autograd.grad for a tensor that comes from an earlier stage, "
                     "and that derivative would leave out the earlier stages' layers. Remedy: give cuts= that "
-                    "keep all layers between the tensor and the call in one virtual stage."
+                    "keep all layers between the tensor and the call in one virtual stage. For the "
+                    "model's input, that needs stages=1."
                 )
         return func(*args, **(kwargs or {}))

@@ -28,7 +28,7 @@ OUTPUTS_MIX = (
     f"treat each sample on its own, or give per_microbatch=True to run each micro-batch by itself; {CUTS}",
 )
 LOSS_MIXES = (
-    "the loss compares samples with each other (in-batch negatives, a maximum, a root or a clamp of a "
+    "the loss compares samples with each other (in-batch negatives, a maximum, a clamp or a root of a "
     "mean), or adds terms that divide by different counts",
     f"make it a sum over samples, divided by one count, which loss_weight= can state; {ONE_SAMPLE}; or "
     f"{OTHER_MEANING}",

@@ -35,7 +35,7 @@ class LossCounter:
         self.first: CountingMode | None = None  # what the loss counted in its first call on such targets,
         self.kind: object = None  # which are alike in all but their tensors' numbers and sizes
         self.is_late = False
-        self.may_branch_late = False  # at a kink, or by a plain value in the output, such as a task's name
+        self.may_branch_late = False  # by the output's numbers, or by a plain value in it, such as a task
 
     def table(self, microbatches: Sequence[Microbatch], calls_loss: bool, with_sizes: bool = False) -> Table:
         """The sizes of plain means matter only among micro-batches whose samples differ in shape."""
@@ -110,7 +110,7 @@ class LossCounter:
                 loss_fn(output, targets)
         mode.origins.clear()
         self.is_late |= mode.needs_output
-        self.may_branch_late |= bool(mode.sides)
+        self.may_branch_late |= mode.is_read or bool(mode.choices)
         if self.first is None:
             self.first = mode
             return self._counts(microbatch, with_sizes)

@@ -44,7 +44,7 @@ class Watch:
     def counting_loss(self, loss_fn: LossFn, number: int, output: Any, targets: Any) -> Tensor:
         with CountingMode(output, targets) as mode:
             loss = loss_fn(output, targets)
-        self._note(number, mode.branch | mode.counts | mode.sides | totals(output, "output"), "loss")
+        self._note(number, mode.branch | mode.counts | mode.choices | totals(output, "output"), "loss")
         return loss
 
     def _note(self, number: int, counts: Counts, where: str) -> None:
