@@ -117,6 +117,10 @@ def chooser(link=1, held=lambda peak, v: peak / v, whole_model=False, queues=Tru
     return answer
 
 
+def by_the_memory_formula(S, M, layers, t, budget):
+    return chooser(held=lambda peak, v: S + (S - 1) / v * (v > 1))(S, M, layers, t, budget)
+
+
 WRONG = {
     "deal_layers": [
         (dealt(lambda k, layers, parts: k * (layers // parts)), "division leaves over"),
@@ -155,6 +159,7 @@ WRONG = {
         (chooser(link=0), "Fewer chunks are faster"),
         (chooser(queues=False), "occupy the link"),
         (chooser(held=lambda peak, v: 0), "over the budget"),
+        (by_the_memory_formula, "over the budget"),
         (chooser(held=lambda peak, v: peak), "More chunks are faster"),
     ],
 }

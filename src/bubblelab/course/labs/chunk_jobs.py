@@ -28,6 +28,8 @@ VISIBLE = {
     Job(4, 8, 24, 0.6, 4.8): 42.6,
     Job(4, 16, 32, 0.125, 4.6): 56.875,
     Job(4, 12, 48, 0.03, 4.3): 39.57,
+    Job(4, 7, 8, 0.0, 6): 30.0,  # in these two, the lesson's formula for the memory does not hold
+    Job(4, 4, 8, 0.0, 4): 16.5,
 }
 # One model on two links and budgets, such that no v is best for both.
 TWINS = [

@@ -92,7 +92,8 @@ def check_peak(attempt: Attempt, lives: list[Life], period: int, kept: float) ->
         ),
     }
     fitting = (text for text, value in mistakes.items() if math.isclose(peak, value))
-    advice = next(fitting, "Count earlier micro-batches too. What is freed at a moment is not held at it.")
+    usual = "Try every chunk's start. Count earlier micro-batches too. What is freed at a moment is not held."
+    advice = next(fitting, usual)
     raise Wrong(f"Expected a peak of {max(held):g}; got {peak:g}.\n{advice}")
 
 
@@ -221,6 +222,7 @@ def check_experts(attempt: Attempt, ranks: int, tokens: int, unpopular: int | No
         weighted = chosen * gates[rank][:, :, None]
         mistakes = {
             "The gates are left out.": chosen.sum(dim=1),
+            "That is a plain mean, and the gates are left out.": chosen.mean(dim=1),
             "Each token's second expert is missing, or overwritten by its first.": weighted[:, 0],
             "Each token's first expert is missing, or overwritten by its second.": weighted[:, 1],
             "Those tokens never left: this rank's own expert ran on all of them.": by_expert[rank],

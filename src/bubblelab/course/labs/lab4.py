@@ -249,6 +249,7 @@ EXERCISES = [
         3,
         with_twin(check_best),
         cases=[job._asdict() for job in VISIBLE],
+        later_cases=2,
         draw=draw_job,
         may_use=("schedule", "simulate"),
         hints=[

@@ -54,7 +54,7 @@ class Puzzle:
             return f"Solved: {self.score.name} is {self.par}, and no order does better. {self.idea}"
         if rule := self.broken_rule(trace):
             return f"Not yet: {rule}."
-        return f"Not yet: {self.score.name} is {self.score.of(trace):g}, and par is {self.par}."
+        return f"Not yet: {self.score.name} is {self.score.of(trace):g}, and the goal is {self.par}."
 
 
 PUZZLES = {
