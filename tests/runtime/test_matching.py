@@ -196,6 +196,11 @@ def weighed_in_python(out, y):
     return min(1.5, loss.item()) * loss
 
 
+def added_in_python(out, y):
+    loss, size = F.cross_entropy(out, y) + 0, out.square().mean()
+    return loss + size if size.item() > 0.1 else loss
+
+
 def with_easy_samples(samples, easy):
     """For layers that pass their input on. The first few get their class right, by far."""
     x, y = torch.randn(samples, 5) / 100, torch.zeros(samples, dtype=torch.long)
@@ -218,7 +223,7 @@ def assert_stops_once_samples_are_easy(loss_fn):
 
 
 def test_a_loss_that_is_a_plain_mean_only_at_first_stops_when_that_ends():
-    in_python = [flooded_in_python, hard_examples_in_python, weighed_in_python]
+    in_python = [flooded_in_python, hard_examples_in_python, weighed_in_python, added_in_python]
     check_each(assert_stops_once_samples_are_easy, [hard_examples, flooded, free_bits, *in_python])
 
 

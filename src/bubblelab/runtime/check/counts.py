@@ -45,6 +45,7 @@ class Name(NamedTuple):
 
 
 Counts = dict[Name, float]
+CALLS = Name("calls")
 
 
 class Origin(NamedTuple):
@@ -65,7 +66,7 @@ class CountingMode(TorchFunctionMode):
         self.counts: Counts = {}
         self.needs_output = False  # some count depends on the model's output
         self.is_read = False  # Python has read a number that comes from the output
-        self.choices: Counts = {}  # what the output has decided: a kink's side, or a number of Python's
+        self.choices: Counts = {}  # what the output has decided: a kink's side, or what Python did next
         self.skips_cross_entropy = skips_cross_entropy
         self.targets = targets
         self.padding: int | None = None  # what a cross-entropy of the very targets ignores
@@ -86,6 +87,8 @@ class CountingMode(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         self.calls.add(f"{name} {kwargs.get('reduction')}")
         self.is_read |= name in READS and self._from_output(args)
+        if self.is_read:  # an `if` may add a term with functions that the loss uses anyway
+            self.choices[CALLS] = self.choices.get(CALLS, 0) + 1
         if name in READS and not (args[0].requires_grad or args[0].is_complex()):
             self._note(name, args, float(args[0].sum()), inputs=args)
         if is_cross_entropy(func, args):

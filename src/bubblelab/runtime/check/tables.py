@@ -110,7 +110,7 @@ class LossCounter:
                 loss_fn(output, targets)
         mode.origins.clear()
         self.is_late |= mode.needs_output
-        self.may_branch_late |= mode.is_read or bool(mode.choices)
+        self.may_branch_late |= bool(mode.choices)
         if self.first is None:
             self.first = mode
             return self._counts(microbatch, with_sizes)
