@@ -101,11 +101,12 @@ class Checker:
                 chosen = self._choose(table, counted, [min(new)])
                 is_late = self.counter.is_late or min(new)[0].function == BRANCH
                 self._try(watch.microbatches, self.table, chosen, [self.rule], is_late)
-                self._require_no_kink_in_a_mean(watch.microbatches[chosen[0]], [table[m] for m in counted])
+                two = [watch.microbatches[m] for m in (chosen[0], chosen[-1])]
+                self._require_no_kink_in_a_mean(two, [table[m] for m in counted])
                 for pair in {*divisor.late_pattern([table[m] for m in chosen]), min(new)} & gaps.keys():
                     self.reviewed[pair] = max(self.reviewed[pair], gaps[pair])
 
-    def _require_no_kink_in_a_mean(self, microbatch: Microbatch, table: Table) -> None:
+    def _require_no_kink_in_a_mean(self, two: Batch, table: Table) -> None:
         """A trial has no dropout, so its micro-batches may all lie on one side, where the real ones do not.
 
         A kink in each sample's own sum is harmless, and it takes more numbers when there are more samples.
@@ -113,9 +114,9 @@ class Checker:
         kinks = [name for name in divisor.names_in(table) if name.late_in and name.function in KINKS]
         uneven = {Name(name.function) for name in kinks if not divisor.in_step(table, name, ONE)}
         if uneven and self.probed and self.probed.met_noise and not self.options.premade:
-            once, twice = self.counter.table([microbatch, together([microbatch] * 2)], True, with_sizes=True)
-            for name in sorted(uneven & once.keys()):
-                if once[name] == twice.get(name):
+            *apart, both = self.counter.table([*two, together(two)], calls_loss=True, with_sizes=True)
+            for name in sorted(uneven & both.keys()):
+                if set(divisor.column(apart, name)) == {both[name]}:
                     cause = f"the loss applies {name.function} to a mean over samples"
                     raise known_to_differ(f"{cause}, and micro-batches lie on both sides", OTHER_MEANING)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial, wraps
+from functools import cached_property, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +58,13 @@ class Layout:
 
     def first_name(self, name: str) -> str:
         """What the model calls a weight that is given by its layer's number, or by any of its tied names."""
+        own = self.names.own(name)
+        return self._first_of_tied.get(own, own)
+
+    @cached_property
+    def _first_of_tied(self) -> dict[str, str]:
         own = self.names.own
-        return own(next((tie.names[0] for tie in self.ties if own(name) in map(own, tie.names)), name))
+        return {own(name): own(tie.names[0]) for tie in self.ties for name in tie.names}
 
 
 @dataclass(frozen=True)
