@@ -132,9 +132,10 @@ class CountingMode(TorchFunctionMode):
                     self.sizes[Name(function)] = self.sizes.get(Name(function), 0) + result.numel()
 
     def _note_origin(self, tensor: Tensor, function: str, args: tuple) -> None:
-        from_output = self._from_output(args)
+        origins = self._origins_of(args)
+        from_output = any(each.from_output for each in origins)
         pools = function in ("sum", "mean") or tensor.dim() == 0
-        is_pooled = from_output and (pools or any(each.is_pooled for each in self._origins_of(args)))
+        is_pooled = from_output and (pools or any(each.is_pooled for each in origins))
         self.origins[id(tensor)] = Origin(tensor, self._recipe(function, args), from_output, is_pooled)
 
     def _note(self, function: str, args: tuple, value: float, inputs: Any) -> None:

@@ -58,7 +58,7 @@ class Growth:
 
     def require_none(self, step_again: Callable[[], object]) -> None:
         """All processes call it. Unlike a bank, a cache is full when the same micro-batch comes again."""
-        if self._grown():
+        if self.holders and self._grown():
             step_again()
             for name in self._grown():
                 cause = f"each forward adds to {name}, where a micro-batch would find its own batch's others"

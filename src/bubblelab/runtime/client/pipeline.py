@@ -193,7 +193,10 @@ class Pipeline(Options, StaysHere):
             return gather_grads(self._workers)
 
     def state_dict(self) -> OrderedDict[str, Any]:
-        """The whole model's weights and buffers on the CPU, for its own load_state_dict."""
+        """The whole model's weights and buffers on the CPU, for its load_state_dict.
+
+        A list of layers is named as nn.Sequential(*layers) names it.
+        """
         with self._reading("state_dict"):
             self._workers.note_given()
             return gather_weights(self._workers)

@@ -101,11 +101,11 @@ def lines_of(frames: Iterable[tuple[FrameType, int | None]]) -> list[Line]:
 
 
 def users_lines(failure: Failure) -> str:
-    return "".join(f"\n  {_show(line)}" for line in failure.lines if not line[0].startswith(PLUMBING))
+    return _listed(line for line in failure.lines if not line[0].startswith(PLUMBING))
 
 
 def raised(rank: int, failure: Failure, advice: str = "") -> WorkerError:
-    where = "".join(f"\n  {_show(line)}" for line in failure.lines)
+    where = _listed(failure.lines)
     error = WorkerError(
         f"On rank {rank}, {failure.kind}: {failure.message}{where}{advice}", failure.kind, rank
     )
@@ -138,6 +138,10 @@ def unfinished(kind: str, opening: str, statuses: Mapping[int, Status | None], r
         else:
             report.append(f"  rank {rank} {'does not answer' if rank in statuses else 'has finished'}")
     return WorkerError("\n".join(report), kind)
+
+
+def _listed(lines: Iterable[Line]) -> str:
+    return "".join(f"\n  {_show(line)}" for line in lines)
 
 
 def _show(line: Line) -> str:
