@@ -180,6 +180,18 @@ def free_bits(out, y):
     return F.cross_entropy(out, y) + out.square().mean(0).clamp(min=1).sum()
 
 
+def flooded_in_place(out, y):
+    return (F.cross_entropy(out, y) + 0).clamp_(min=1.5)
+
+
+def mean_matched(out, y):
+    return F.l1_loss(out.mean(), torch.tensor(0.1))
+
+
+def mean_matched_smoothly(out, y):
+    return F.smooth_l1_loss(torch.tensor(1.2), out.mean())
+
+
 def flooded_in_python(out, y):
     loss = F.cross_entropy(out, y)
     return loss if loss.item() > 1.5 else 3 - loss
@@ -224,7 +236,8 @@ def assert_stops_once_samples_are_easy(loss_fn):
 
 def test_a_loss_that_is_a_plain_mean_only_at_first_stops_when_that_ends():
     in_python = [flooded_in_python, hard_examples_in_python, weighed_in_python, added_in_python]
-    check_each(assert_stops_once_samples_are_easy, [hard_examples, flooded, free_bits, *in_python])
+    kinks = [flooded, flooded_in_place, free_bits, mean_matched, mean_matched_smoothly]
+    check_each(assert_stops_once_samples_are_easy, [hard_examples, *kinks, *in_python])
 
 
 def test_a_clamped_mean_that_only_dropout_takes_past_its_limit_stops():

@@ -29,5 +29,6 @@ def saved_buffers(layers: nn.Module) -> dict[str, Tensor]:
 
 def has_changed(old: Tensor, new: Tensor | None) -> bool:
     """A buffer that takes another shape is a cache."""
-    is_alike = new is not None and new.shape == old.shape and old.layout == torch.strided
-    return new is not None and is_alike and not torch.allclose(old, new.to(old.dtype), 0, 0, equal_nan=True)
+    if new is None or new.shape != old.shape or old.layout != torch.strided or torch.equal(old, new):
+        return False
+    return not torch.allclose(old, new.to(old.dtype), 0, 0, equal_nan=True)

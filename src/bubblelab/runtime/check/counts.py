@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..shipping.containers import flatten, is_array
+from ..shipping.containers import flatten, is_array, map_tensors
 
 # Functions whose result's size is a count, each with the place of the argument that decides it.
 SELECTIONS = {"__getitem__": 1, "masked_select": 1, "index_select": 1, "nonzero": 0, "unique": 0}
@@ -30,8 +30,9 @@ MEAN_CROSS_ENTROPY = "mean cross-entropy"
 TOTAL = "total of"
 BRANCH = "branch"
 # These are linear on each side of a kink, so what they do to a batch's mean may show only late in training.
-KINKS = {"abs", "relu", "where", "clamp", "clamp_min", "clamp_max", "clip"}
-KINKS |= {"max", "min", "maximum", "minimum"}
+KINKS = {"abs", "where", "clamp", "clamp_min", "clamp_max", "clip", "max", "min", "maximum", "minimum"}
+KINKS |= {"relu", "relu6", "leaky_relu", "hardtanh", "l1_loss", "smooth_l1_loss", "huber_loss"}
+STEP = 1e-6  # over which a slope is taken
 READS = ("item", "tolist", "numpy", "__bool__", "__int__", "__index__", "__float__")  # of values, by Python
 
 
@@ -102,6 +103,8 @@ class CountingMode(TorchFunctionMode):
                 ones = (weights if unreduced else weights.new_ones(())).to(args[0].dtype).requires_grad_() + 0
                 self._note_origin(ones, name, args)
                 return ones
+        if name.removesuffix("_") in KINKS:
+            self._note_slopes(name.removesuffix("_"), func, args, kwargs)
         result = func(*args, **kwargs)
         made = args[0] if name == "__setitem__" else result
         if isinstance(result, Tensor):
@@ -113,9 +116,7 @@ class CountingMode(TorchFunctionMode):
                 self.sizes[Name(name, self._recipe(name, args), len(self.sizes))] = size
                 if name in DIVISIONS and any(each.function in READS for each in self.counts):
                     self._note(name, (), size, inputs=())  # Python may have worked it out from those
-            if name in KINKS:
-                self._note_sides(name, args, result)
-            elif self.is_read:
+            if self.is_read and name not in KINKS:
                 floats = [each for each in args if isinstance(each, float)]
                 if number := _divided_by(name, args, kwargs) or sum(floats):
                     self.choices[Name(name, 0, len(self.choices))] = number
@@ -123,13 +124,17 @@ class CountingMode(TorchFunctionMode):
             self._note_origin(tensor, name, args)
         return result
 
-    def _note_sides(self, function: str, args: tuple, result: Tensor) -> None:
-        for each in self._origins_of(args):
-            if each.is_pooled and each.tensor.is_floating_point() and each.tensor.shape == result.shape:
-                changed = (result != each.tensor).flatten().nonzero()
-                self.choices[Name(function, 0, len(self.choices))] = float((changed + 1).sum())
-                if result.requires_grad:
-                    self.sizes[Name(function)] = self.sizes.get(Name(function), 0) + result.numel()
+    def _note_slopes(self, name: str, func: Any, args: tuple, kwargs: Mapping[str, Any]) -> None:
+        """Micro-batches that lie on one straight piece of a function have the same slope there."""
+        if name in ("max", "min", "where") and len(_tensors_in(args)) == 1:  # it picks among its numbers
+            return
+        for given in (each.tensor for each in self._origins_of(args) if each.is_pooled):
+            if given.is_floating_point():
+                here, beside = (_with_one_moved(func, args, kwargs, given, step) for step in (0, STEP))
+                slopes = ((beside - here) / STEP).nan_to_num().round(decimals=2).flatten().cpu()
+                self.choices[Name(name, 0, len(self.choices))] = float((2 + slopes).cumsum(0).sum())
+                if given.requires_grad and torch.is_grad_enabled():
+                    self.sizes[Name(name)] = self.sizes.get(Name(name), 0) + given.numel()
 
     def _note_origin(self, tensor: Tensor, function: str, args: tuple) -> None:
         origins = self._origins_of(args)
@@ -201,6 +206,16 @@ def _is_whole_numbers(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "bi"
     return type(value) is list and bool(value) and all(type(each) is int for each in value)
+
+
+def _with_one_moved(func: Any, args: tuple, kwargs: Mapping[str, Any], moved: Tensor, step: float) -> Tensor:
+    """The function's result in float64. It gets copies, since it may work in place."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor.detach().double() + step * (tensor is moved) if tensor.is_floating_point() else tensor
+
+    args, kwargs = map_tensors(copy, (args, kwargs))
+    return func(*args, **kwargs)
 
 
 def _divided_by(function: str, args: tuple, kwargs: Mapping[str, Any]) -> float | None:

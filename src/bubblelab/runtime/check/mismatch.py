@@ -29,7 +29,7 @@ OUTPUTS_MIX = (
 )
 LOSS_MIXES = (
     "the loss compares samples with each other (in-batch negatives, a maximum, a clamp or a root of a "
-    "mean), or adds terms that divide by different counts",
+    "mean), adds terms that divide by different counts, or adds a number to its divisor",
     f"make it a sum over samples, divided by one count, which loss_weight= can state; {ONE_SAMPLE}; or "
     f"{OTHER_MEANING}",
 )
