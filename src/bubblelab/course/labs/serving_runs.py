@@ -81,5 +81,5 @@ def batches_in(gap: Gap, trace: Trace) -> Trace:
         for event in trace.events
         if event.action.microbatch in batches
     )
-    name = f"An excerpt: your batches {first} to {max(batches)}, numbered from 0"
+    name = f"Your batches {first} to {max(batches)}, numbered from 0 and timed in ms"
     return Trace.join([Trace(trace.kind, name, events)], name)

@@ -49,8 +49,13 @@ def set_title(ax: Axes, text: str) -> None:
     ax.set_title(text, x=0, ha="left", fontsize=10.5, color=INK, parse_math=False)
 
 
-def draw_boxes(ax: Axes, panel: Json, faded: Sequence[int] = (), box_height: float = BOX_HEIGHT) -> None:
-    """Draw on axes that already have their place and frame, which decide what text fits."""
+def draw_boxes(
+    ax: Axes, panel: Json, faded: Sequence[int] = (), box_height: float = BOX_HEIGHT, edged: bool = False
+) -> None:
+    """Draw on axes that already have their place and frame, which decide what text fits.
+
+    With `edged`, the boxes that are not faded get a dark edge, since a later chunk's are pale too.
+    """
     if not panel["boxes"]:
         return
     look, microbatch, start, end = map(np.array, zip(*panel["boxes"]))
@@ -73,6 +78,8 @@ def draw_boxes(ax: Axes, panel: Json, faded: Sequence[int] = (), box_height: flo
     # A seam parts neighbouring boxes, but would wash out thin ones.
     seam = np.where(widths > 2, np.minimum(0.8, widths / 8), 0) / across
     boxes = add_boxes(ax, start, end - seam, middle, height, facecolors=fills, linewidths=0, zorder=2)
+    if edged:
+        boxes.set(edgecolor=INK, linewidth=np.where(np.isin(range(len(look)), faded), 0, 0.9))
     boxes.set_antialiased(bool(seam.any()))
     if at := panel["faults"]:
         outline(ax, start[at], end[at], middle[at], height[at])

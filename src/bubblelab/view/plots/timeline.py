@@ -115,7 +115,8 @@ def _stall(ax: Axes, panel: Json, stop: float) -> None:
 def _follow(ax: Axes, panel: Json, microbatch: int) -> None:
     """An arrow runs between the edges of two rows, and behind any box on its way, so it crosses no number."""
     boxes = panel["boxes"]
-    draw_boxes(ax, panel, [box for box, (_, m, _, _) in enumerate(boxes) if m != microbatch], ROOMY_BOX)
+    others = [box for box, (_, m, _, _) in enumerate(boxes) if m != microbatch]
+    draw_boxes(ax, panel, others, ROOMY_BOX, edged=True)
     style = {"arrowstyle": "-|>", "color": INK, "linewidth": 1.1, "shrinkA": 0, "shrinkB": 0}
     for sender, receiver, _ in panel["messages"]:
         (from_look, _, _, sent), (to_look, number, used, _) = boxes[sender], boxes[receiver]
