@@ -616,3 +616,33 @@ def test_a_late_copys_prose_is_named_as_a_cause_of_marking_again():
     sheet.write_text(sheet.read_text().replace("\nMark:", "\nMark: 3"))
     grade({LATE: lab(5, written="It doubles.")}, roster=CANVAS)
     assert "another of their notebooks has added to it" in table()[0]["notes"]
+
+
+def test_results_of_format_6_know_what_else_was_handed_in():
+    shutil.copy(ROOT / "tests/stored/grades-results-6.json", "grades-results.json")
+    assert main(["grade", "--marks-only"]) == 0
+    assert "look in s001.pdf" in Path("grades-written.md").read_text()
+
+
+@pytest.mark.parametrize("first", ["", "Short."])
+def test_the_marker_is_told_which_written_answer_came_late(first):
+    name = "Student C_73_assignsubmission_file/lab.ipynb"
+    for day, written in (("5", first), ("8", "A longer and better one.")):
+        roster = f"name,id,submitted\nStudent C,s003,2027-03-0{day} 12:00\n"
+        grade({name: lab(9, written=written)}, "--due", "2027-03-06", roster=roster, name=f"{day}.zip")
+    sheet = " ".join(Path("grades-written.md").read_text().split())
+    assert f"{first} (A notebook that they handed in late has this:) A longer" in sheet
+
+
+def test_a_better_notebook_that_other_rules_put_aside_is_named_with_the_cause():
+    grade({"s001.ipynb": lab(4)}, roster=PLAIN)
+    grade({"s001 again.ipynb": lab(11)}, roster=PLAIN, name="again.zip")
+    grade({"s001.ipynb": lab(4)}, "--part-marks", roster=PLAIN)
+    assert "s001 again.ipynb. That was without --part-marks, so it counts only if" in table()[0]["notes"]
+
+
+def test_a_fresh_roster_with_other_leading_zeros_is_refused_for_that(capsys):
+    grade({"791.ipynb": lab(4)}, roster="name,id\nStudent A,791\n")
+    Path("fresh.csv").write_text("name,id\nStudent A,00791\n")
+    assert main(["grade", "--marks-only", "--roster", "fresh.csv"]) == 2
+    assert "leading zeros" in capsys.readouterr().err

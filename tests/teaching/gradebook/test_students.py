@@ -327,3 +327,31 @@ def test_a_helper_that_is_given_by_name_has_no_row():
     Path("util.py").write_text("x = 1")
     assert main(["grade", "lab.ipynb", "util.py"]) == 0
     assert table("grades.csv", "submission") == [("lab.ipynb",)]
+
+
+@pytest.mark.parametrize(
+    ("name", "owner"),
+    [
+        ("homework 1 - 03_1f1b.ipynb", None),
+        ("Student_S_03_1f1b.ipynb", None),
+        ("Student A week 1 - 03_1f1b.ipynb", "101"),
+        ("103 - 03_1f1b.ipynb", "103"),
+        ("27_0042_lab3.ipynb", "27-0042"),
+        ("270042_lab3.ipynb", "27-0042"),
+        ("Student_Lo_lab3.ipynb", "s03"),
+    ],
+)
+def test_numbers_in_a_files_name_are_not_joined_to_make_an_id(name, owner):
+    roster = "name,id\nStudent A,101\nStudent B,103\nStudent C,27-0042\nStudent Łø,s03\n"
+    grade({name: lab(11)}, roster=roster)
+    assert [row["id"] for row in table() if row["total"]] == ([owner] if owner else [])
+
+
+def test_a_written_answer_that_may_be_in_another_file_waits_for_a_mark():
+    files = {f"s00{n}.ipynb": lab(9) for n in (1, 2, 3)}
+    grade(files | {"s001 answer.docx": "", "s002/notes.txt": ""}, roster=PLAIN)
+    assert table("grades.csv", "written") == [("",), ("",), ("0",)]
+    sheet = Path("grades-written.md")
+    sheet.write_text(sheet.read_text().replace("s001 answer.docx\n\nMark:", "s001 answer.docx\n\nMark: 3"))
+    assert main(["grade", "--marks-only"]) == 0
+    assert table("grades.csv", "written") == [("3",), ("",), ("0",)]

@@ -33,9 +33,12 @@ def test_words_in_a_code_cell_below_the_question(text):
     assert answer(text, 1) == text.removesuffix("\nlab.summary()")
 
 
-def test_above_the_question_only_a_cell_of_words_counts():
+def test_above_the_question_comments_beside_code_count_only_if_there_is_nothing_else():
     assert answer(f"# {WORDS}", 0) == f"# {WORDS}"
-    assert answer(f"# {WORDS}\nx = 1", 0) == ""
+    assert answer(f"def f():\n    return 1\n    # {WORDS}\n# That is all.", 0) == f"# {WORDS}\n# That is all."
+    course = original(3)
+    cells = NotebookCell("code", f"# {WORDS}\nx = 1"), *course.cells, NotebookCell("markdown", "Because.")
+    assert written_answer(replace(course, cells=cells), course) == "Because."
 
 
 @pytest.mark.parametrize("text", ["lab.check_all()", "x = 1 + 1", "def f():\n    return 1  # one"])

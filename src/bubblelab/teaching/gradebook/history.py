@@ -103,7 +103,8 @@ def require_the_same_class(earlier: list[History], roster: Roster, owners: list[
         if (before := ids.get((student.name, student.id.lstrip("0")), student.id)) != student.id:
             raise ValueError(
                 f"The roster gives {student.name} the ID {student.id}, and the earlier marks have {before}. "
-                "A spreadsheet drops leading zeros: give the roster as it was then, or a new --csv."
+                "A spreadsheet drops leading zeros. Give the roster as it was then, or a new --csv. To keep "
+                "the written marks, first copy their sheet to the new name."
             )
 
 
@@ -182,7 +183,7 @@ def _with_every_written_answer(rows: list[Row]) -> list[Row]:
     marked = [row for row in rows if row.has_mark]
     if len(marked) < 2:
         return rows
-    late = [row.grade.submission for row in marked if row.lateness.late]
+    late = [row.grade for row in marked if row.lateness.late]
     written = better([row.grade for row in marked], late).written
     return [replace(row, grade=replace(row.grade, written=written)) for row in rows]
 
@@ -215,7 +216,11 @@ def _change(old: Row, new: Row) -> str:
         return f"This takes the place of the {old.by_hand:g} that you gave by hand."
     was_late = ", which was late" if old.lateness.late and not new.lateness.late else ""
     if new.grade.total != old.grade.total or was_late:
-        return f"An earlier run gave {old.grade.total:g} for {old.grade.submission}{was_late}."
+        earlier = f"An earlier run gave {old.grade.total:g} for {old.grade.submission}{was_late}."
+        how = _other_marking(old.grade, new.grade.part_marks, new.grade.own_checks)
+        if how and old.counted not in new.files.values():
+            return f"{earlier} That was {how}, so it counts only if you grade it again too."
+        return earlier
     return ""
 
 

@@ -25,9 +25,9 @@ def _cells(row: Row) -> dict[str, object]:
     grade = row.grade
     notes = [row.remark, *grade.notes, row.written.note if row.written else ""]
     doubts = [grade.fault, *(mark.doubt for mark in grade.marks)]
-    for doubt in sorted(doubts, key=len, reverse=True):  # one exercise's may hold another's
+    for doubt in sorted(doubts, key=len, reverse=True):  # one exercise's may hold another's, or a note
         if doubt not in " ".join(notes):
-            notes.append(doubt)
+            notes = [*(note for note in notes if note not in doubt), doubt]
     cells: dict[str, object] = {
         "submission": grade.submission,
         "lab": grade.lab,

@@ -19,7 +19,7 @@ from ..roster.students import Student
 from .history import History
 from .row import Row
 
-RESULTS_FORMAT = 5
+RESULTS_FORMAT = 6
 JOURNAL_FORMAT = 1
 NOT_STORED = ("by_hand", "written", "alike")  # a typed mark's only home is the sheet that it is typed into
 

@@ -19,6 +19,7 @@ from .row import Row, Status, labs_set
 
 Copies = list[tuple[File, Grade]]
 NAMED = 5  # files in one note
+DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".pages")
 
 
 def to_grade(owners: list[Owner], lab: LabId | None) -> list[File]:
@@ -104,11 +105,12 @@ def _stands_for_a_student(owner: Owner, with_notebooks: set[tuple[Path, Student]
 
 
 def _best_row(owner: Owner, copies: Copies, rivals: list[Grade], rules: Rules, due: datetime | None) -> Row:
-    late = [each.submission for file, each in copies if lateness(owner.student, file, due).late]
+    late = [each for file, each in copies if lateness(owner.student, file, due).late]
     grade = better([grade for _, grade in copies], late)
     file = next(file for file, each in copies if each.submission == grade.submission)
     if elsewhere := _work_elsewhere(owner, copies, grade):
         grade = doubted(grade, f"The work may be in {_few(elsewhere)}, which was not graded.", _failed(grade))
+    grade = replace(grade, documents=_few([file.name for file in owner.files if _is_a_document(file)]))
     for rival in (each for each in rivals if each.lab == grade.lab):
         grade = with_rival(grade, rival, f"{rival.submission} may be theirs too, and earn more.")
     if len(owner.places) > 1 and len({each.total for _, each in copies}) > 1:
@@ -140,6 +142,12 @@ def _work_elsewhere(owner: Owner, copies: Copies, grade: Grade) -> list[str]:
         if is_suspect and file.name != grade.submission:
             found.append(file.name)
     return found if _failed(grade) else []
+
+
+def _is_a_document(file: File) -> bool:
+    """An edition has text files and pictures of its own."""
+    is_their_own = not file.edition or file.name.lower().endswith(DOCUMENTS)
+    return is_their_own and not file.notebook and file.code is None
 
 
 def _unsure_row(owner: Owner, lab: LabId | None, rivals: list[Grade]) -> Row:

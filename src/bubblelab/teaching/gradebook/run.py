@@ -94,6 +94,7 @@ def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int)
 def take_fresh_roster(roster: Roster, outputs: Outputs) -> None:
     """For the marks that have been changed in the gradebook since the work was graded."""
     stored = results.load(outputs.results)
+    history.require_the_same_class(stored.histories, roster, owners=[])
     histories = history.with_roster(stored.histories, roster)
     if not any(history.line_of(roster, row) for *_, row in histories):
         raise ValueError(

@@ -6,21 +6,24 @@ from dataclasses import replace
 from .grade import Grade
 
 ANOTHER = "(Another of their notebooks has this:)"
+LATE = "(A notebook that they handed in late has this:)"
 
 
-def better(grades: Sequence[Grade], late: Collection[str] = ()) -> Grade:
-    """The one with the most points, with a note that names the others. Those named in `late` lose a tie."""
-    best, *others = sorted(grades, key=lambda each: _merit(each, each.submission in late), reverse=True)
+def better(grades: Sequence[Grade], late: Collection[Grade] = ()) -> Grade:
+    """The one with the most points, with a note that names the others. Those that are `late` lose a tie."""
+    best, *others = sorted(grades, key=lambda each: _merit(each, each in late), reverse=True)
     if not others:
         return best
     left = ", ".join(f"{each.submission} ({_outcome(each)})" for each in others)
     notes = [f"Of {len(grades)} notebooks, the best counts: {best.submission}. Not counted: {left}."]
     if not best.written and (source := next((each for each in others if each.written), None)):
-        best = replace(best, written=source.written, earlier_question=source.earlier_question)
+        written = f"{LATE}\n\n{source.written}" if source in late else source.written
+        best = replace(best, written=written, earlier_question=source.earlier_question)
         notes.append(f"The written answer is from {source.submission}.")
     for other in others:  # nothing says which is the final one, so the marker sees each
         if other.written not in best.written:
-            best = replace(best, written=f"{best.written}\n\n{ANOTHER}\n\n{other.written}")
+            heading = LATE if other in late else ANOTHER
+            best = replace(best, written=f"{best.written}\n\n{heading}\n\n{other.written}")
     if best.total < best.possible:
         # A copy that could not be graded in full may be the better one.
         fault = next((each.fault for each in grades if each.fault), "")

@@ -43,6 +43,7 @@ class Grade:
     earlier_question: bool = False  # its written question is from before that had seeded numbers
     part_marks: bool | None = None  # None if it was not run, or a release stored it without this
     own_checks: dict[str, str] | None = None  # the digests of the instructor's; None likewise
+    documents: str = ""  # the names of what else was handed in, which may hold the written answer
 
     @property
     def total(self) -> float:

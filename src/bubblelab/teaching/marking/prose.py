@@ -17,7 +17,7 @@ def written_answer(submission: Notebook, course: Notebook) -> str:
     for text in submission.texts("markdown"):
         handed_out |= released_openings(text, "markdown")
     given_lines = {line.strip() for text in course.texts("code") for line in text.splitlines()}
-    found = []
+    found, comments = [], []
     is_below_the_question = False
     for cell in submission.cells:
         text = _own_words(cell, handed_out)
@@ -25,10 +25,14 @@ def written_answer(submission: Notebook, course: Notebook) -> str:
             released = "\n".join(released_openings(cell.text, "code")).splitlines()
             given = given_lines | {line.strip() for line in released}
             lines = _prose_in_code(text, is_below_the_question).splitlines()
+            comments += [line for line in map(str.strip, text.splitlines()) if line not in given]
             text = "\n".join(line for line in lines if line.strip() not in given)
         found.append(text)
         is_below_the_question |= "question" in cell.tags or bool(QUESTION.match(cell.text))
-    return "\n\n".join(text for text in found if text.strip()).strip()
+    answer = "\n\n".join(text for text in found if text.strip()).strip()
+    # Comments beside code are most likely about it. But with nothing else, a person should see them.
+    comments = [line for line in comments if line.startswith("#")]
+    return answer or ("\n".join(comments) if any(SENTENCE.search(each[:200]) for each in comments) else "")
 
 
 def _own_words(cell: NotebookCell, handed_out: set[str]) -> str:

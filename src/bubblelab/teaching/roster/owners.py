@@ -176,7 +176,10 @@ def _folder_of(file: File, layout: _Layout) -> str:
 
 def _doubt(file: File, students: Students, directory: Directory) -> str:
     if not students and directory.mentions(LEADING_ZEROS.sub("", file.name), names=False):
-        return "Its ID has leading zeros that the roster lacks; a spreadsheet drops them. Export that again."
+        return (
+            "Its ID has leading zeros that the roster lacks; a spreadsheet drops them. Export that again, "
+            "and grade under a new --csv."
+        )
     if not students:
         return "It matches nobody on the roster. Rename it to its owner's ID, or add them, and grade again."
     named = " or ".join(f"{each.name} ({each.id})" for each in students)

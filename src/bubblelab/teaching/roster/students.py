@@ -4,6 +4,8 @@ import re
 import unicodedata
 from dataclasses import dataclass, field
 
+UNMARKED = str.maketrans("łøđı", "lodi")  # Unicode takes none of these for a letter with an accent
+
 
 @dataclass(frozen=True)
 class Student:
@@ -32,7 +34,7 @@ class Student:
 
 def words(text: str) -> list[str]:
     """Without case, accents or punctuation, which each system treats in its own way."""
-    letters = unicodedata.normalize("NFKD", text.casefold())
+    letters = unicodedata.normalize("NFKD", text.casefold().translate(UNMARKED))
     return re.findall(r"[^\W_]+", "".join(each for each in letters if not unicodedata.combining(each)))
 
 

@@ -20,10 +20,11 @@ from .public import as_handed_out
 from .sheet import POINTS, Entry
 
 NO_ANSWER = "(no answer)"
+ELSEWHERE = "(no answer) in the notebook; look in {}"
 INSTRUCTIONS = f"""\
 Under each answer, type 0 to {POINTS} after `Mark:`, and any words for the student after `Comment:`.
 Then save this file and run `bubblelab grade --marks-only --csv {{csv}}`, which runs no code.
-Grading again keeps every mark and comment. An entry that says {NO_ANSWER} earns 0 unless you mark it."""
+Grading again keeps every mark and comment. An entry that says only {NO_ANSWER} earns 0 unless you mark it."""
 NO_MODEL_ANSWER = """\
 This copy of the course has no `solutions/`, so the model answer is not here. Run the command at the top from
 a checkout of the course, and it will be."""
@@ -69,13 +70,19 @@ def _entry(grade: Grade, owner: str, names: list[str]) -> Entry:
     is_seeded = grade.lab is not None and not grade.earlier_question and key(grade.lab, grade.seed)
     words = _digest(grade.lab, grade.seed if is_seeded else "", *grade.written.split())
     lines = masked(grade.written, [*names, grade.student or ""]).splitlines()
-    text = "\n".join("".join(each if each.isprintable() else " " for each in line) for line in lines)
-    return Entry(f"{_digest(grade.lab, owner)}-{words}", text if text.strip() else NO_ANSWER)
+    text = "\n".join(map(_printable, lines))
+    none = ELSEWHERE.format(_printable(grade.documents)) if grade.documents else NO_ANSWER
+    return Entry(f"{_digest(grade.lab, owner)}-{words}", text if text.strip() else none)
+
+
+def _printable(line: str) -> str:
+    return "".join(each if each.isprintable() else " " for each in line)
 
 
 def _with_mark(entry: Entry, earlier: dict[str, Entry], set_aside: list[Entry]) -> Entry:
     author, words = entry.code.split("-")
-    same_words = [each for each in set_aside if each.code.endswith(f"-{words}") and each.answer != NO_ANSWER]
+    has_words = not entry.answer.startswith(NO_ANSWER)
+    same_words = [each for each in set_aside if each.code.endswith(f"-{words}") and has_words]
     same_author = [each for each in set_aside if each.code.startswith(f"{author}-")]
     source = earlier.get(entry.code)
     note = ""
