@@ -94,6 +94,7 @@ def test_whole_and_split_backwards_of_one_schedule_each_cost_what_was_measured(i
     choice = bl.tune(profile, 2, 4, schedules=["dualpipe_v"])
     took = {(e.action.kind, e.end - e.start) for e in choice.predicted.events if e.action.stage > 0}
     assert took == {("F", 1), ("B", 2), ("I", input_half), ("W", weight_half)}
+    assert ("that is noise" in str(choice)) == (input_half + weight_half < 2)
     assert choice.predicted == profile.simulate(choice.schedule, choice.cuts)
     assert choice.predicted == bl.simulate(choice.schedule, choice.costs)
 

@@ -83,6 +83,14 @@ def stepping(before_each):
     return answer
 
 
+def undivided(pieces, schedule, batches):
+    count = schedule.microbatches
+    stages = [PipelineStage(pieces[k], k, schedule.virtual_stages, bl.device()) for k in pieces]
+    runtime = bl.to_pytorch(schedule, stages, lambda out, y: mse_loss(out, y) / count, scale_grads=False)
+    for inputs, targets in batches:
+        runtime.step(*[inputs][: 0 in pieces], target=targets)
+
+
 @derived
 def ignores_the_cap(names):
     choose = names["choose_design"]
@@ -132,5 +140,5 @@ RIGHT = {
     "choose_design": [fastest_first, in_numpy],
     "forecast_link": [lambda: [T, FAST, UNQUEUED + (M - 1) * (4 * T - FORWARD)]],
     "loss_for_padding": [by_tokens, in_float32],
-    "accumulate_on_pytorch": [stepping(lambda grad, count: grad.mul_(count))],
+    "accumulate_on_pytorch": [stepping(lambda grad, count: grad.mul_(count)), undivided],
 }

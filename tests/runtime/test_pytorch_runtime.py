@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -139,6 +140,24 @@ def test_padding_stops_unless_the_loss_weighs_itself_or_pytorchs_meaning_is_aske
     ((exact, equal),) = bl.launch(lambda *_: (grads(weighed), grads(bl.gpt_loss, per_microbatch=True)), 1)
     assert_close(exact, one_process(layers, x, padded, bl.gpt_loss)[1])
     assert_close(equal, bl.run_step(layers, x, padded, bl.gpt_loss, sized("1f1b"), per_microbatch=True).grads)
+
+
+def test_a_plain_sum_stops_unless_its_gradients_are_left_undivided(float64):
+    layers, (x, y), total = mlp(1), torch.randn(2, 8, 5), nn.MSELoss(reduction="sum")
+
+    def grads(*_):
+        model = nn.Sequential(*copy.deepcopy(layers))
+        make = partial(bl.to_pytorch, sized("1f1b", 1), loss_fn=total)
+        make([PipelineStage(model, 0, 1, bl.device())], scale_grads=False).step(x, target=y)
+        exact = {name: p.grad.clone() for name, p in model.named_parameters()}
+        try:
+            make([PipelineStage(model, 0, 1, bl.device())]).step(x, target=y)
+        except bl.MismatchError as error:
+            return exact, str(error)
+
+    ((exact, error),) = bl.launch(grads, 1)
+    assert_close(exact, one_process(layers, x, y, total)[1])
+    assert "give scale_grads=False" in error
 
 
 @pytest.mark.parametrize(

@@ -16,12 +16,18 @@ if TYPE_CHECKING:
 
 
 def to_pytorch(
-    schedule: Schedule, stages: "Iterable[PipelineStage]", loss_fn: LossFn, *, per_microbatch: bool = False
+    schedule: Schedule,
+    stages: "Iterable[PipelineStage]",
+    loss_fn: LossFn,
+    *,
+    per_microbatch: bool = False,
+    scale_grads: bool = True,
 ) -> Any:
     """A `torch.distributed.pipelining` schedule object that runs `schedule`. Call it on every rank.
 
     `stages` are this rank's PipelineStage objects. PyTorch counts every micro-batch equally. Where that
     is not the whole batch's loss, the step raises MismatchError, unless you ask for `per_microbatch`.
+    `scale_grads` is PyTorch's own option, by which each step divides the gradients by M.
     """
     # Imported here, so that a PyTorch which has renamed it breaks this function and nothing else.
     from torch.distributed.pipelining.schedules import _PipelineScheduleRuntime
@@ -38,9 +44,11 @@ def to_pytorch(
     class Runtime(_PipelineScheduleRuntime):
         def step(self, *args: Any, **options: Any) -> Any:
             checked.previous = None  # micro-batches of two steps need not be alike
+            checked.is_divided = self.scale_grads
             return super().step(*args, **options)
 
-    runtime = Runtime(own_stages, schedule.microbatches, loss_fn if per_microbatch else checked)
+    used_loss = loss_fn if per_microbatch else checked
+    runtime = Runtime(own_stages, schedule.microbatches, used_loss, scale_grads=scale_grads)
     with TemporaryDirectory() as folder:
         file = Path(folder, "schedule.csv")
         # This runtime runs a pair's halves in turn. As two cells, each has its own span in a profile.

@@ -184,7 +184,7 @@ def test_one_microbatch_is_lit_with_an_arrow_for_each_of_its_messages():
     plain = bl.plot(trace).axes[0].collections[0].get_facecolors()
     unfaded = (ax.collections[0].get_facecolors() == plain).all(axis=1)
     assert unfaded.tolist() == [event.action.microbatch == 2 for row in trace.rows for event in row]
-    assert (ax.collections[0].get_linewidths() > 0).tolist() == unfaded.tolist()
+    assert [width > 0 for width in ax.collections[0].get_linewidths()] == unfaded.tolist()
     assert "Micro-batch 2" in figure.alt
     with pytest.raises(ValueError, match="no micro-batch 4; choose from 0 to 3"):
         bl.plot(trace, microbatch=4)

@@ -176,9 +176,13 @@ def _reason(best: Choice, profile: Profile) -> str:
     plain = profile.simulate(schedule("1f1b", stages, best.schedule.microbatches), even)
     lines.append(f"1F1B with the even cuts {list(even)} would take {milliseconds(plain.makespan)} ms.")
     busiest = [milliseconds(max(trace.busy)) for trace in (best.predicted, plain)]
-    lines.append(f"The busiest rank works for {busiest[0]} ms here, and for {busiest[1]} ms there.")
+    lines.append(
+        f"The busiest rank works for {busiest[0]} ms in the first, and {busiest[1]} ms in the second."
+    )
     if any(lookup(each.schedule.name).splits_backward for each in (best, *best.rivals)):
         lines.append(f"A split backward is priced as measured: {profile.split_price:.2f} times a whole one.")
+        if profile.split_price < 0.95:
+            lines.append("Splitting saves no work, so that is noise: profile again, with more repeats.")
     if any(not rival.fits for rival in best.rivals):
         lines.append("The memory limit rules out the schedules marked 'too much'.")
     return "\n".join(lines)

@@ -119,7 +119,10 @@ def check_recut(attempt: Attempt, step: Trace, layers: int) -> None:
     recut = simulate(step.schedule, costs)
     gain = report.makespans["stages"] - recut.makespan
     if gain < LEAST_GAIN:
-        advice = "Which stages run while their rank would otherwise wait for the slow one?"
+        advice = (
+            "Layers that move to another chunk of the slow stage's rank leave that rank as busy. Give them "
+            "to stages that run while their own rank would be waiting."
+        )
         raise expect.fault(f"These counts gain less than {LEAST_GAIN} s.\n{advice}", recut)
     forecast = expect.number(answer[3], "The gain")
     if abs(forecast - gain) > FORECAST_SLACK:

@@ -1,5 +1,6 @@
 """PyTorch's runtime counts every micro-batch equally. Stop where that is wrong, as with padding."""
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from .counts import CountingMode, Counts
 from .runs import isolated, norm
 from .trial import TOLERANCE
 
+SCALING = re.compile("mul|div")  # in the name of a torch function
+
 
 class Call(NamedTuple):
     arguments: tuple[Any, Any]  # the output and the targets
@@ -24,13 +27,14 @@ class Call(NamedTuple):
 class CheckedLoss:
     """Compares the first two micro-batches with their union, and any later two in a row whose counts differ.
 
-    A sum passes too. That is how a loss that weighs itself, by the whole batch's tokens, is written.
+    A sum passes too, unless it has no factor that could make up for PyTorch's division by M.
     """
 
     def __init__(self, loss_fn: LossFn) -> None:
         self.loss_fn = loss_fn
         self.previous: Call | None = None  # in this step
         self.is_mean = self.is_sum = False
+        self.is_divided = True  # by M, at the end of the step
 
     def __call__(self, output: Any, targets: Any, **options: Any) -> Tensor:
         if self.is_sum:
@@ -41,6 +45,10 @@ class CheckedLoss:
         call = Call(arguments, [tensor.shape for tensor in flatten(arguments)[1]], counter.counts)
         if self.previous and not (self.is_mean and call[1:] == self.previous[1:]):
             self._compare(self.previous, call, options)
+        if self.is_sum and self.is_divided and not any(map(SCALING.search, counter.calls)):
+            self.is_sum = False
+            cause = "the loss is a sum, and PyTorch divides its gradients by M"
+            raise mismatch.known_to_differ(cause, "give scale_grads=False")
         self.previous = call
         return loss
 

@@ -99,7 +99,7 @@ def _draw(ax: Axes, chart: Chart) -> None:
     ax.set_xticks(*zip(*chart.across.ticks))
     ax.set_yticks(*zip(*chart.up.ticks))
     ax.set(xlim=(chart.across.low, chart.across.high), ylim=(chart.up.low, chart.up.high))
-    ax.grid(axis="y")
+    ax.grid(not chart.regions, axis="y")  # a line would cross the regions' names
     ax.set_xlabel(f"{chart.across.name}   ", size=9, ha="right")
     ax.xaxis.set_label_coords(0, -0.085)
     ax.bar(
