@@ -137,7 +137,9 @@ def test_padding_stops_unless_the_loss_weighs_itself_or_pytorchs_meaning_is_aske
 
     with pytest.raises(bl.WorkerError, match="MismatchError.*different padding"):
         bl.launch(lambda *_: grads(bl.gpt_loss), 1)
-    ((exact, equal),) = bl.launch(lambda *_: (grads(weighed), grads(bl.gpt_loss, per_microbatch=True)), 1)
+    ((exact, equal),) = bl.launch(
+        lambda *_: (grads(weighed, scale_grads=True), grads(bl.gpt_loss, per_microbatch=True)), 1
+    )
     assert_close(exact, one_process(layers, x, padded, bl.gpt_loss)[1])
     assert_close(equal, bl.run_step(layers, x, padded, bl.gpt_loss, sized("1f1b"), per_microbatch=True).grads)
 
@@ -158,6 +160,31 @@ def test_a_plain_sum_stops_unless_its_gradients_are_left_undivided(float64):
     ((exact, error),) = bl.launch(grads, 1)
     assert_close(exact, one_process(layers, x, y, total)[1])
     assert "give scale_grads=False" in error
+
+
+def test_a_loss_is_judged_by_two_real_microbatches():
+    x, y = torch.randn(2, 8, 5)
+    labels = torch.tensor([-100, -100, 0, 1, 2, 3, 4, 0])
+
+    def error(loss_fn, targets, microbatches=4, **options):
+        stage = PipelineStage(nn.Linear(5, 5), 0, 1, bl.device())
+        try:
+            bl.to_pytorch(bl.schedule("1f1b", 1, microbatches), [stage], loss_fn, **options).step(
+                x, target=targets
+            )
+        except bl.MismatchError as error:
+            return str(error)
+
+    def check(*_):
+        assert "not a sum over samples" in error(lambda out, y: mse_loss(out, y).sqrt(), y)
+        assert "different padding" in error(nn.functional.cross_entropy, labels)
+        assert "different padding" in error(nn.functional.cross_entropy, labels, scale_grads=False)
+        assert "give scale_grads=True" in error(mse_loss, y, scale_grads=False)
+        assert "give scale_grads=False" in error(lambda out, y: (out - y).square().sum() / 2, y)
+        assert not error(nn.CrossEntropyLoss(reduction="sum"), labels, scale_grads=False)
+        assert not error(nn.MSELoss(reduction="sum"), y, microbatches=1)
+
+    bl.launch(check, 1)
 
 
 @pytest.mark.parametrize(

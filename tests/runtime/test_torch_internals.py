@@ -112,7 +112,7 @@ def test_every_private_name_in_the_source_is_ours_or_listed():
                     ours.add(name)
     private = {name for name in used - ours - PYTHONS_OWN if re.match("_[^_]", name)}
     listed = {part for name in LISTED for part in name.split(".") if re.match("_[^_]", part)}
-    assert private <= listed <= used
+    assert private <= listed <= used | {"_compute_loss"}  # which is overridden, and not called
 
 
 @pytest.mark.slow

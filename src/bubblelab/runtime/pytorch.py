@@ -21,13 +21,13 @@ def to_pytorch(
     loss_fn: LossFn,
     *,
     per_microbatch: bool = False,
-    scale_grads: bool = True,
+    scale_grads: bool | None = None,
 ) -> Any:
     """A `torch.distributed.pipelining` schedule object that runs `schedule`. Call it on every rank.
 
     `stages` are this rank's PipelineStage objects. PyTorch counts every micro-batch equally. Where that
     is not the whole batch's loss, the step raises MismatchError, unless you ask for `per_microbatch`.
-    `scale_grads` is PyTorch's own option, by which each step divides the gradients by M.
+    Unless `scale_grads` is False, each step divides the gradients by M. For a sum it must be stated.
     """
     # Imported here, so that a PyTorch which has renamed it breaks this function and nothing else.
     from torch.distributed.pipelining.schedules import _PipelineScheduleRuntime
@@ -39,7 +39,7 @@ def to_pytorch(
     own_stages = _own_stages(schedule, stages)
     for stage in own_stages:
         _warm_up_with_other_ranks_only(stage)
-    checked = CheckedLoss(loss_fn)
+    checked = CheckedLoss(loss_fn, is_stated=scale_grads is not None)
 
     class Runtime(_PipelineScheduleRuntime):
         def step(self, *args: Any, **options: Any) -> Any:
@@ -47,8 +47,11 @@ def to_pytorch(
             checked.is_divided = self.scale_grads
             return super().step(*args, **options)
 
-    used_loss = loss_fn if per_microbatch else checked
-    runtime = Runtime(own_stages, schedule.microbatches, used_loss, scale_grads=scale_grads)
+        def _compute_loss(self, output: Any, target: Any, loss_kwargs: Any = None) -> Any:
+            """Of a real micro-batch. PyTorch also calls `loss_fn` on made-up numbers, to learn shapes."""
+            return (loss_fn if per_microbatch else checked)(output, target, **(loss_kwargs or {}))
+
+    runtime = Runtime(own_stages, schedule.microbatches, loss_fn, scale_grads=scale_grads in (None, True))
     with TemporaryDirectory() as folder:
         file = Path(folder, "schedule.csv")
         # This runtime runs a pair's halves in turn. As two cells, each has its own span in a profile.

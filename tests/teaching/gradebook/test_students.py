@@ -349,9 +349,41 @@ def test_numbers_in_a_files_name_are_not_joined_to_make_an_id(name, owner):
 
 def test_a_written_answer_that_may_be_in_another_file_waits_for_a_mark():
     files = {f"s00{n}.ipynb": lab(9) for n in (1, 2, 3)}
-    grade(files | {"s001 answer.docx": "", "s002/notes.txt": ""}, roster=PLAIN)
+    grade(files | {"s001 answer.docx": "", "s002/answer.ipynb": lab(0, None)}, roster=PLAIN)
     assert table("grades.csv", "written") == [("",), ("",), ("0",)]
     sheet = Path("grades-written.md")
-    sheet.write_text(sheet.read_text().replace("s001 answer.docx\n\nMark:", "s001 answer.docx\n\nMark: 3"))
+    sheet.write_text(
+        sheet.read_text().replace("s001 answer.docx.)\n\nMark:", "s001 answer.docx.)\n\nMark: 3")
+    )
     assert main(["grade", "--marks-only"]) == 0
     assert table("grades.csv", "written") == [("3",), ("",), ("0",)]
+
+
+def test_a_short_answer_comes_with_the_names_of_other_files_also_from_a_later_batch():
+    grade(
+        {"s001.ipynb": lab(9, written="Name: A"), "s002.ipynb": lab(9, written="It waits. " * 20)},
+        roster=PLAIN,
+    )
+    grade({"s001.pdf": "", "s002.pdf": "", "s003.ipynb": lab(1)}, roster=PLAIN, name="late.zip")
+    sheet = Path("grades-written.md").read_text()
+    assert "also handed in s001.pdf" in sheet and "s002.pdf" not in sheet
+    assert f"## Answer {table()[1]['answer']}\n\n    It waits." in sheet
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "is_flagged"),
+    [
+        ("lab3_Second_2027.ipynb", "", True),
+        ("2027.ipynb", "Authors: First Learner and Second Pupil", True),
+        ("spupil_lab3_2027.ipynb", "", True),
+        ("2027.ipynb", "By 2027 and s002.", True),
+        ("First_Learner.ipynb", "The second rank waits.", False),
+    ],
+)
+def test_a_notebook_that_names_a_missing_student_is_flagged_until_they_have_one(name, written, is_flagged):
+    roster = "name,id\nFirst Learner,2027\nSecond Pupil,s002\n"
+    grade({name: lab(9, written=written)}, roster=roster)
+    assert [f"{name} names Second Pupil" in row["notes"] for row in table()] == [is_flagged] * 2
+    assert table("grades.csv", "regrade") == [("yes" if is_flagged else "",)] * 2
+    grade({"s002.ipynb": lab(5)}, roster=roster, name="late.zip")
+    assert table("grades.csv", "total", "regrade") == [("9", ""), ("5", "")]

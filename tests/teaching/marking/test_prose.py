@@ -33,12 +33,14 @@ def test_words_in_a_code_cell_below_the_question(text):
     assert answer(text, 1) == text.removesuffix("\nlab.summary()")
 
 
-def test_above_the_question_comments_beside_code_count_only_if_there_is_nothing_else():
+def test_above_the_question_comments_beside_code_count_only_if_there_is_little_else():
     assert answer(f"# {WORDS}", 0) == f"# {WORDS}"
     assert answer(f"def f():\n    return 1\n    # {WORDS}\n# That is all.", 0) == f"# {WORDS}\n# That is all."
     course = original(3)
-    cells = NotebookCell("code", f"# {WORDS}\nx = 1"), *course.cells, NotebookCell("markdown", "Because.")
-    assert written_answer(replace(course, cells=cells), course) == "Because."
+    cells = NotebookCell("code", f"# {WORDS}\nx = 1"), *course.cells, NotebookCell("markdown", "Name: A")
+    assert written_answer(replace(course, cells=cells), course) == f"Name: A\n# {WORDS}"
+    cells = *cells[:-1], NotebookCell("markdown", 4 * WORDS)
+    assert written_answer(replace(course, cells=cells), course) == 4 * WORDS
 
 
 @pytest.mark.parametrize("text", ["lab.check_all()", "x = 1 + 1", "def f():\n    return 1  # one"])

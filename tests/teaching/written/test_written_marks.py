@@ -189,6 +189,7 @@ def test_every_written_question_is_worth_what_the_sheet_allows(lab):
     ("text", "expected"),
     [
         ("**Name:** Somebody Else\nIt waits.", "**Name:** [name]\nIt waits."),
+        ("Name: Somebody Else; bubble = 1/2", "Name: [name]; bubble = 1/2"),
         (f"Name: Long. {'It waits. ' * 5}", f"Name: [name]. {'It waits. ' * 5}"),
         ("_student long_ (a.b@example.edu, 1234567)", "_[name]_ ([name], [name])"),
         ("A long wait of 12345678 ms, longer at S = 4.", "A long wait of 12345678 ms, longer at S = 4."),

@@ -84,14 +84,18 @@ def recorded_step(entries: list[Entry], is_table: bool) -> tuple[Event, ...]:
             "its clock differs by so much, and wrong if it recorded another step.",
             stacklevel=6,
         )
-    _check_inputs(events, {event.action: place for event, place in entries})
+    places = {event.action: place for event, place in entries}
+    _check_inputs(events, places)
     opened, events = events, without_waits(events)
-    waits = (after.start - before.start for before, after in zip(opened, events) if before.start < before.end)
+    wait, action = max(
+        (new.start - old.start, old.action) for old, new in zip(opened, events) if old.start < old.end
+    )
     # A profile has waits only on the CPU, where one machine is usual.
-    if is_table and max(waits) > noise_in(events):
+    if is_table and wait > noise_in(events):
         warnings.warn(
-            "These actions include their waits, which were taken out. That is right if all ranks share one "
-            "clock. If they do not, a clock that is ahead makes its rank look slow.",
+            f"These actions include their waits, which were taken out; the longest is {action}'s "
+            f"({places[action]}). That is right if all ranks share one clock. If they do not, a clock that "
+            "is ahead makes its rank look slow.",
             stacklevel=6,
         )
     zero = min(event.start for event in events)

@@ -1,5 +1,6 @@
 """PyTorch's runtime counts every micro-batch equally. Stop where that is wrong, as with padding."""
 
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -27,11 +28,12 @@ class Call(NamedTuple):
 class CheckedLoss:
     """Compares the first two micro-batches with their union, and any later two in a row whose counts differ.
 
-    A sum passes too, unless it has no factor that could make up for PyTorch's division by M.
+    A mean needs PyTorch's division by M, and a sum needs none. A factor in the loss may make up for either.
     """
 
-    def __init__(self, loss_fn: LossFn) -> None:
+    def __init__(self, loss_fn: LossFn, is_stated: bool = False) -> None:
         self.loss_fn = loss_fn
+        self.is_stated = is_stated  # whether to divide by M
         self.previous: Call | None = None  # in this step
         self.is_mean = self.is_sum = False
         self.is_divided = True  # by M, at the end of the step
@@ -45,12 +47,18 @@ class CheckedLoss:
         call = Call(arguments, [tensor.shape for tensor in flatten(arguments)[1]], counter.counts)
         if self.previous and not (self.is_mean and call[1:] == self.previous[1:]):
             self._compare(self.previous, call, options)
-        if self.is_sum and self.is_divided and not any(map(SCALING.search, counter.calls)):
-            self.is_sum = False
-            cause = "the loss is a sum, and PyTorch divides its gradients by M"
-            raise mismatch.known_to_differ(cause, "give scale_grads=False")
+            self._require_the_right_division(has_factor=any(map(SCALING.search, counter.calls)))
         self.previous = call
         return loss
+
+    def _require_the_right_division(self, has_factor: bool) -> None:
+        if self.is_sum and self.is_divided and not (has_factor and self.is_stated):
+            self.is_sum = False
+            remedy = "give scale_grads=False; or scale_grads=True, if the loss multiplies by M itself"
+            raise mismatch.known_to_differ("the loss is a sum, and PyTorch divides it by M", remedy)
+        if self.is_mean and not self.is_divided and not has_factor:
+            self.is_mean = False
+            raise mismatch.known_to_differ("the micro-batches' means are added up", "give scale_grads=True")
 
     def _compare(self, first: Call, second: Call, options: dict[str, Any]) -> None:
         structure, tensors = flatten(first.arguments)
@@ -60,6 +68,8 @@ class CheckedLoss:
             try:
                 whole = self._gradients(structure, [torch.cat(pair) for pair in pairs], options)
                 halves = [self._gradients(structure, list(half), options) for half in zip(*pairs)]
+                larger = max(0, 1, key=lambda half: _size(halves[half]))
+                twice = self._gradients(structure, [torch.cat([pair[larger]] * 2) for pair in pairs], options)
                 is_comparable = not before.has_moved()
             except Exception:  # some tensor has no row for each sample
                 is_comparable = False
@@ -71,13 +81,13 @@ class CheckedLoss:
         together = torch.cat([grad.flatten() for grad in whole])
         if not norm(together) > 0:
             return
-        as_sum, as_mean = (norm(weight * apart - together) / norm(together) for weight in (1, 1 / 2))
-        self.is_sum, self.is_mean = as_sum <= TOLERANCE, as_mean <= TOLERANCE
-        if not (self.is_sum or self.is_mean):
+        # Each of two copies keeps its gradient under a sum, and has half of it under a mean.
+        is_sum = _size(twice) > _size(halves[larger])
+        gap = norm((1 if is_sum else 1 / 2) * apart - together) / norm(together)
+        if not gap <= TOLERANCE:
             samples = sum(map(len, pairs[0]))
-            raise mismatch.differs(
-                min(as_sum, as_mean), "the loss's gradient", samples, *mismatch.EQUAL_WEIGHTS
-            )
+            raise mismatch.differs(gap, "the loss's gradient", samples, *mismatch.EQUAL_WEIGHTS)
+        self.is_sum, self.is_mean = is_sum, not is_sum
 
     def _gradients(
         self, structure: bytes, tensors: list[Tensor], options: dict[str, Any]
@@ -86,3 +96,7 @@ class CheckedLoss:
         leaves = [tensor.requires_grad_() for tensor in flatten(output)[1] if tensor.is_floating_point()]
         loss = self.loss_fn(map_tensors(Tensor.clone, output), targets, **options)
         return torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+
+def _size(grads: tuple[Tensor, ...]) -> float:
+    return math.hypot(*(norm(grad.nan_to_num()) for grad in grads))

@@ -49,10 +49,10 @@ OWN_GRADIENT = (
     f"return a layer's own loss with its output; {ONE_SAMPLE}; or {OTHER_MEANING}",
 )
 EQUAL_WEIGHTS = (
-    "PyTorch's runtime counts every micro-batch equally, and these have different padding; or the loss is "
-    "not a sum over samples",
-    "have loss_fn return its sum times M over the whole batch's real tokens; or use bl.Pipeline, which does "
-    "that; or give per_microbatch=True to keep PyTorch's meaning",
+    "PyTorch's runtime counts every micro-batch equally, and these have different padding, sizes or class "
+    "weights; or the loss is not a sum over samples",
+    "have loss_fn return its sum over the whole batch's count, with scale_grads=False; or use bl.Pipeline, "
+    "which does that; or give per_microbatch=True to keep PyTorch's meaning",
 )
 ROUTER_LOSS = (
     "the router's auxiliary loss mixes samples: it balances the experts over all the tokens that it sees at "

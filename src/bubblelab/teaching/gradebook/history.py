@@ -165,6 +165,8 @@ def with_score(history: History, row: Row, arrived: float | None) -> History:
 def shown(history: History, typed: TypedMarks) -> Row:
     """The row that the table, the feedback and the imports give."""
     rows = _with_every_written_answer([settled(row, typed) for row in _standing(history, typed)])
+    documents = ", ".join(dict.fromkeys(row.grade.documents for row in rows if row.grade.documents))
+    rows = [replace(row, grade=replace(row.grade, documents=documents)) for row in rows]
     best, last = _best(rows), rows[-1]
     if best is last:
         return last

@@ -10,7 +10,7 @@ from ..written.sheet import POINTS
 from .row import Row
 
 STUDENT_COLUMNS = ["name", "id", "status", "late", "hours_late", "submitted"]
-MARKING_COLUMNS = ["written", "final", "final_possible", "similarity"]
+MARKING_COLUMNS = ["written", "final", "final_possible", "similarity", "answer"]
 NOT_YET = "Not graded yet. This is no mark of 0; ask your instructor."
 NAME_BYTES = 120  # of a feedback file's name; file systems allow about 255
 
@@ -40,6 +40,7 @@ def _cells(row: Row) -> dict[str, object]:
         "late": {True: "yes", False: "no", None: ""}[row.lateness.late],
         "hours_late": "" if row.lateness.hours is None else f"{row.lateness.hours:g}",
         "submitted": row.lateness.submitted,
+        "answer": row.written.code if row.written else "",
         "similarity": _shortened(" ".join(row.alike)),
     }
     if row.status != "not graded" and row.by_hand is None:

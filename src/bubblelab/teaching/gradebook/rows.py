@@ -110,7 +110,7 @@ def _best_row(owner: Owner, copies: Copies, rivals: list[Grade], rules: Rules, d
     file = next(file for file, each in copies if each.submission == grade.submission)
     if elsewhere := _work_elsewhere(owner, copies, grade):
         grade = doubted(grade, f"The work may be in {_few(elsewhere)}, which was not graded.", _failed(grade))
-    grade = replace(grade, documents=_few([file.name for file in owner.files if _is_a_document(file)]))
+    grade = replace(grade, documents=_documents(owner))
     for rival in (each for each in rivals if each.lab == grade.lab):
         grade = with_rival(grade, rival, f"{rival.submission} may be theirs too, and earn more.")
     if len(owner.places) > 1 and len({each.total for _, each in copies}) > 1:
@@ -144,10 +144,13 @@ def _work_elsewhere(owner: Owner, copies: Copies, grade: Grade) -> list[str]:
     return found if _failed(grade) else []
 
 
-def _is_a_document(file: File) -> bool:
-    """An edition has text files and pictures of its own."""
-    is_their_own = not file.edition or file.name.lower().endswith(DOCUMENTS)
-    return is_their_own and not file.notebook and file.code is None
+def _documents(owner: Owner) -> str:
+    """All their files but the labs. An edition has code, text files and pictures of its own."""
+    others = [file for file in owner.files if not file.notebook or lab_of(file.notebook) is None]
+    own = [
+        file for file in others if file.notebook or not file.edition or file.name.lower().endswith(DOCUMENTS)
+    ]
+    return _few([file.name for file in own])
 
 
 def _unsure_row(owner: Owner, lab: LabId | None, rivals: list[Grade]) -> Row:
@@ -161,6 +164,7 @@ def _unusable_row(owner: Owner, lab: LabId | None, due: datetime | None) -> Row:
     grade = _no_notebook(lab, f"was handed in, only {names}", owner.doubt, first.name)
     files = {file.location: _digest(file) for file in owner.files[:NAMED]}
     late = lateness(owner.student, first, due)
+    grade = replace(grade, documents=_documents(owner))
     return Row(owner.student, grade, "unusable", late, bool(owner.doubt), files)
 
 

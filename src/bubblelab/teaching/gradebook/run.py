@@ -16,6 +16,7 @@ from ..roster.roster import Roster
 from ..roster.submissions import File
 from ..written import sheet, similarity, written
 from . import doubts, gradebooks, history, reports, results
+from .leads import with_leads
 from .outputs import Outputs, publish
 from .row import Row
 from .rows import make_rows
@@ -137,9 +138,8 @@ def _write_all(outputs: Outputs) -> tuple[list[Row], list[str]]:
     """Runs no student's code. Returns the table's rows, and what the instructor should be told."""
     stored = results.load(outputs.results)
     typed = doubts.read(outputs.doubts)
-    rows = _with_written_marks_and_likeness(
-        [history.shown(each, typed) for each in stored.histories], outputs.table
-    )
+    rows = with_leads([history.shown(each, typed) for each in stored.histories])
+    rows = _with_written_marks_and_likeness(rows, outputs.table)
     imports = gradebooks.imports(rows, stored.assignments, outputs)
     texts = {outputs.table: BYTE_ORDER_MARK + reports.table(rows)}
     texts |= reports.feedback_files(rows, outputs.feedback) | imports.texts

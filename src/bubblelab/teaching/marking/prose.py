@@ -30,9 +30,15 @@ def written_answer(submission: Notebook, course: Notebook) -> str:
         found.append(text)
         is_below_the_question |= "question" in cell.tags or bool(QUESTION.match(cell.text))
     answer = "\n\n".join(text for text in found if text.strip()).strip()
-    # Comments beside code are most likely about it. But with nothing else, a person should see them.
-    comments = [line for line in comments if line.startswith("#")]
-    return answer or ("\n".join(comments) if any(SENTENCE.search(each[:200]) for each in comments) else "")
+    comments = [line for line in comments if line.startswith("#") and line not in answer]
+    if is_short(answer) and any(SENTENCE.search(line[:200]) for line in comments):
+        return "\n".join([answer, *comments]).strip()
+    return answer
+
+
+def is_short(prose: str) -> bool:
+    """It may be only a name or "see the PDF", so the marker is also shown where else the answer could be."""
+    return len(prose.split()) < 25
 
 
 def _own_words(cell: NotebookCell, handed_out: set[str]) -> str:

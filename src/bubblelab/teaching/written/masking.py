@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 MASK = "[name]"
 SIGNED = re.compile(
-    r"^([#*_> -]*(?:full name|names?|authors?|student|(?:student )?id|student number)[*_ ]*:[*_]*).{1,40}$",
+    r"^([#*_> -]*(?:full name|names?|authors?|student|(?:student )?id|student number)[*_ ]*:[*_]*)"
+    r"[^;,.=/\n]{1,40}(?=[;,.]|$)",
     re.IGNORECASE | re.MULTILINE,
 )
 ADDRESS = re.compile(r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)*\.[a-z]{2,}\b")

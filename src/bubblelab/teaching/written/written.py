@@ -14,13 +14,13 @@ from ...course.labs import LabId, course_order
 from ...course.labs.written import key
 from ...course.study.hints import WRITTEN, worked_solution
 from ..marking.grade import Grade, title
+from ..marking.prose import is_short
 from . import sheet
 from .masking import masked
 from .public import as_handed_out
 from .sheet import POINTS, Entry
 
 NO_ANSWER = "(no answer)"
-ELSEWHERE = "(no answer) in the notebook; look in {}"
 INSTRUCTIONS = f"""\
 Under each answer, type 0 to {POINTS} after `Mark:`, and any words for the student after `Comment:`.
 Then save this file and run `bubblelab grade --marks-only --csv {{csv}}`, which runs no code.
@@ -69,14 +69,11 @@ def _entry(grade: Grade, owner: str, names: list[str]) -> Entry:
     # The same words may be wrong for other numbers.
     is_seeded = grade.lab is not None and not grade.earlier_question and key(grade.lab, grade.seed)
     words = _digest(grade.lab, grade.seed if is_seeded else "", *grade.written.split())
-    lines = masked(grade.written, [*names, grade.student or ""]).splitlines()
-    text = "\n".join(map(_printable, lines))
-    none = ELSEWHERE.format(_printable(grade.documents)) if grade.documents else NO_ANSWER
-    return Entry(f"{_digest(grade.lab, owner)}-{words}", text if text.strip() else none)
-
-
-def _printable(line: str) -> str:
-    return "".join(each if each.isprintable() else " " for each in line)
+    lines = masked(grade.written, [*names, grade.student or ""]).splitlines() or [NO_ANSWER]
+    if grade.documents and is_short(grade.written):
+        lines.append(f"(They also handed in {grade.documents}.)")
+    text = "\n".join("".join(each if each.isprintable() else " " for each in line) for line in lines)
+    return Entry(f"{_digest(grade.lab, owner)}-{words}", text)
 
 
 def _with_mark(entry: Entry, earlier: dict[str, Entry], set_aside: list[Entry]) -> Entry:
