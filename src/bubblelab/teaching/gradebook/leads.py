@@ -16,7 +16,7 @@ def with_leads(rows: list[Row]) -> list[Row]:
     for row in (row for row in rows if row.status == "graded"):
         own = set(words(" ".join([row.student.name, *row.student.ids]))) if row.student.record else set()
         in_path = set(words(row.grade.submission)) - own
-        in_path |= {word[1:] for word in in_path if word.isalpha()}  # a login, as an initial and a surname
+        in_path |= {word[1:] for word in in_path if word.isalpha()} - own  # an initial, then a surname
         in_prose = set(words(row.grade.written[:OPENING])) - own
         for other in missing:
             if other.grade.lab == row.grade.lab and _is_named(other.student, in_path, in_prose):
