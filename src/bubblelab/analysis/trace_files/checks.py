@@ -87,19 +87,22 @@ def recorded_step(entries: list[Entry], is_table: bool) -> tuple[Event, ...]:
     places = {event.action: place for event, place in entries}
     _check_inputs(events, places)
     opened, events = events, without_waits(events)
-    wait, action = max(
-        (new.start - old.start, old.action) for old, new in zip(opened, events) if old.start < old.end
-    )
-    # A profile has waits only on the CPU, where one machine is usual.
-    if is_table and wait > noise_in(events):
+    if is_table:  # a profile has waits only on the CPU, where one machine is usual
+        _warn_of_waits(opened, events, places)
+    zero = min(event.start for event in events)
+    return tuple(Event(rank, action, start - zero, end - zero) for rank, action, start, end in events)
+
+
+def _warn_of_waits(opened: list[Event], events: list[Event], places: dict[Action, str]) -> None:
+    waits = [(new.start - old.start, old.action) for old, new in zip(opened, events) if old.start < old.end]
+    wait, action = max(waits)
+    if wait > noise_in(events):
         warnings.warn(
             f"These actions include their waits, which were taken out; the longest is {action}'s "
             f"({places[action]}). That is right if all ranks share one clock. If they do not, a clock that "
             "is ahead makes its rank look slow.",
-            stacklevel=6,
+            stacklevel=7,
         )
-    zero = min(event.start for event in events)
-    return tuple(Event(rank, action, start - zero, end - zero) for rank, action, start, end in events)
 
 
 def _check_repeats(entries: list[Entry]) -> None:

@@ -32,7 +32,7 @@ BRANCH = "branch"
 # These are linear on each side of a kink, so what they do to a batch's mean may show only late in training.
 KINKS = {"abs", "where", "clamp", "clamp_min", "clamp_max", "clip", "max", "min", "maximum", "minimum"}
 KINKS |= {"relu", "relu6", "leaky_relu", "hardtanh", "l1_loss", "smooth_l1_loss", "huber_loss"}
-STEP = 1e-6  # over which a slope is taken
+NUDGE = 1e-6  # over which a slope is taken
 READS = ("item", "tolist", "numpy", "__bool__", "__int__", "__index__", "__float__")  # of values, by Python
 
 
@@ -103,8 +103,8 @@ class CountingMode(TorchFunctionMode):
                 ones = (weights if unreduced else weights.new_ones(())).to(args[0].dtype).requires_grad_() + 0
                 self._note_origin(ones, name, args)
                 return ones
-        if name.removesuffix("_") in KINKS:
-            self._note_slopes(name.removesuffix("_"), func, args, kwargs)
+        if (kink := name.removesuffix("_")) in KINKS:
+            self._note_slopes(kink, func, args, kwargs)
         result = func(*args, **kwargs)
         made = args[0] if name == "__setitem__" else result
         if isinstance(result, Tensor):
@@ -130,8 +130,9 @@ class CountingMode(TorchFunctionMode):
             return
         for given in (each.tensor for each in self._origins_of(args) if each.is_pooled):
             if given.is_floating_point():
-                here, beside = (_with_one_moved(func, args, kwargs, given, step) for step in (0, STEP))
-                slopes = ((beside - here) / STEP).nan_to_num().round(decimals=2).flatten().cpu()
+                here, beside = (_with_one_moved(func, args, kwargs, given, by) for by in (0, NUDGE))
+                slopes = ((beside - here) / NUDGE).nan_to_num().round(decimals=2).flatten().cpu()
+                # One positive count, in which each slope weighs by its place, so that a swap shows too.
                 self.choices[Name(name, 0, len(self.choices))] = float((2 + slopes).cumsum(0).sum())
                 if given.requires_grad and torch.is_grad_enabled():
                     self.sizes[Name(name)] = self.sizes.get(Name(name), 0) + given.numel()
@@ -208,11 +209,11 @@ def _is_whole_numbers(value: object) -> bool:
     return type(value) is list and bool(value) and all(type(each) is int for each in value)
 
 
-def _with_one_moved(func: Any, args: tuple, kwargs: Mapping[str, Any], moved: Tensor, step: float) -> Tensor:
+def _with_one_moved(func: Any, args: tuple, kwargs: Mapping[str, Any], moved: Tensor, by: float) -> Tensor:
     """The function's result in float64. It gets copies, since it may work in place."""
 
     def copy(tensor: Tensor) -> Tensor:
-        return tensor.detach().double() + step * (tensor is moved) if tensor.is_floating_point() else tensor
+        return tensor.detach().double() + by * (tensor is moved) if tensor.is_floating_point() else tensor
 
     args, kwargs = map_tensors(copy, (args, kwargs))
     return func(*args, **kwargs)

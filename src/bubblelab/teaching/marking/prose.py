@@ -31,7 +31,7 @@ def written_answer(submission: Notebook, course: Notebook) -> str:
         is_below_the_question |= "question" in cell.tags or bool(QUESTION.match(cell.text))
     answer = "\n\n".join(text for text in found if text.strip()).strip()
     comments = [line for line in comments if line.startswith("#") and line not in answer]
-    if is_short(answer) and any(SENTENCE.search(line[:200]) for line in comments):
+    if is_short(answer) and any(map(_has_a_sentence, comments)):
         return "\n".join([answer, *comments]).strip()
     return answer
 
@@ -39,6 +39,10 @@ def written_answer(submission: Notebook, course: Notebook) -> str:
 def is_short(prose: str) -> bool:
     """It may be only a name or "see the PDF", so the marker is also shown where else the answer could be."""
     return len(prose.split()) < 25
+
+
+def _has_a_sentence(text: str) -> bool:
+    return bool(SENTENCE.search(text[:200]))
 
 
 def _own_words(cell: NotebookCell, handed_out: set[str]) -> str:
@@ -59,5 +63,5 @@ def _prose_in_code(code: str, is_below_the_question: bool) -> str:
     if not is_below_the_question or any(isinstance(node, ast.FunctionDef | ast.ClassDef) for node in body):
         return ""
     strings = [node.value for each in body for node in ast.walk(each) if isinstance(node, ast.Constant)]
-    has_words = "#" in code or any(isinstance(each, str) and SENTENCE.search(each[:200]) for each in strings)
+    has_words = "#" in code or any(isinstance(each, str) and _has_a_sentence(each) for each in strings)
     return code if has_words else ""

@@ -18,7 +18,8 @@ class Directory:
         for student in students:
             for spelling in spellings(student.name):
                 self._by_name[spelling].append(student)
-            for spelling in {spell(each) for each in student.ids for spell in (squeezed, _as_id)} - {""}:
+            ids = [words(each) for each in student.ids]
+            for spelling in {*map("".join, ids), *map(_as_id, ids)} - {""}:
                 self._by_id[spelling].append(student)
 
     def signed_as(self, signed: Student) -> Students:
@@ -29,7 +30,7 @@ class Directory:
             return tuple(each for each in self.students if signed.login in map(str.casefold, each.ids))
         if signed.moodle_id and (same := [s for s in self.students if s.moodle_id == signed.moodle_id]):
             return tuple(same)
-        named = self._exactly(signed.name)
+        named = self._exactly(words(signed.name))
         numbered = tuple(each for each in self.students if each.id == signed.id)
         if signed.moodle_id:  # it is no student's ID, so it can only tell namesakes apart
             namesake = tuple(each for each in named if each in numbered)
@@ -46,18 +47,18 @@ class Directory:
         for start in range(len(parts)):
             for end in range(start + 1, len(parts) + 1):
                 telling = len("".join(parts[start:end])) >= SHORTEST_PART or end - start == len(parts)
-                if telling and (students := self._exactly(" ".join(parts[start:end]), names)):
+                if telling and (students := self._exactly(parts[start:end], names)):
                     runs[frozenset(range(start, end))] = students
         return [students for run, students in runs.items() if not any(run < other for other in runs)]
 
-    def _exactly(self, text: str, names: bool = True) -> Students:
-        named = self._by_name.get(squeezed(text), []) if names else []
-        return tuple(dict.fromkeys([*self._by_id.get(_as_id(text), []), *named]))
+    def _exactly(self, parts: list[str], names: bool = True) -> Students:
+        named = self._by_name.get("".join(parts), []) if names else []
+        return tuple(dict.fromkeys([*self._by_id.get(_as_id(parts), []), *named]))
 
 
-def _as_id(text: str) -> str:
+def _as_id(parts: list[str]) -> str:
     """A number is never joined to the word beside it: "week 1 - 03_1f1b" does not hold the ID 103."""
-    return re.sub(r"(?<=\D) (?=\D)", "", " ".join(words(text)))
+    return re.sub(r"(?<=\D) (?=\D)", "", " ".join(parts))
 
 
 def agreed(mentions: Sequence[Students]) -> Students:
