@@ -432,3 +432,32 @@ def test_a_loss_gets_no_outdated_copy_of_a_weight_that_has_been_frozen():
         output = trainer.model(BATCH[0])
         assert pipeline.evaluate(*BATCH).loss == pytest.approx(F.mse_loss(output, BATCH[1]).item())
         assert pipeline.step(*BATCH).loss == pytest.approx(trainer.loss(output, BATCH[1]).item())
+
+
+def test_a_second_pipeline_does_not_resume_from_untrained_weights():
+    model = new_model()
+    expected = trained(model, 0.1, steps=2)
+    with pipeline_of(model, 0.1) as first:
+        first.step(*BATCH)
+    with pipeline_of(model, 0.1) as second:
+        second.load_optimizer_state(first.optimizer_state())
+        with pytest.raises(bl.MismatchError, match="update 1 of another pipeline"):
+            second.step(*BATCH)
+        model.load_state_dict(first.state_dict())
+        second.step(*BATCH)
+    assert_close(second.state_dict(), expected)
+
+
+def test_a_sweep_may_resume_each_run_from_one_checkpoint():
+    model = new_model()
+    expected = trained(model, 0.1, steps=2)
+    with pipeline_of(model, 0.1) as first:
+        first.step(*BATCH)
+        model.load_state_dict(first.state_dict())
+        state = first.optimizer_state()
+    for _ in range(2):
+        with pipeline_of(model, 0.1) as run:
+            run.load_optimizer_state(state)
+            run.step(*BATCH)
+            run.optimizer_state()
+        assert_close(run.state_dict(), expected)

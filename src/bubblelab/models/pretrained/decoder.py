@@ -84,7 +84,8 @@ class Decoder(SplitModel):
                 raise CannotCut(
                     f"its layers, one after another, do not give the {name} of its own forward",
                     "If something changes with each call, as a quantizer's observers do, switch it off until "
-                    "the pipeline is made. Otherwise give a list of layers that you have cut yourself.",
+                    "the pipeline is made. A term that a wrapper adds to the loss, as AdaLoRA does, belongs "
+                    "to no layer. Otherwise give a list of layers that you have cut yourself.",
                 )
         rules.keeps_packed_apart = trial.keeps_packed_apart(layers, batches[0]["input_ids"])
         if uses_labels:

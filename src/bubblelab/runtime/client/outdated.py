@@ -50,11 +50,13 @@ class Outdated:
         with _lock:
             _all.add(self)
 
-    def note_update(self) -> None:
-        if len(self.stale) < len(self.modules):
+    def note_update(self) -> bool:
+        """Was any module up to date until now?"""
+        if was_fresh := len(self.stale) < len(self.modules):
             self.stale |= self.modules
             for module in self.modules:
                 self.edits[module] = list(map(counter_of, module.parameters(recurse=False)))
+        return was_fresh
 
     def would_mislead(self, module: nn.Module) -> bool:
         """A frozen weight is as good as the workers', unless an untrained adapter may be merged into it."""

@@ -32,6 +32,7 @@ from ..shipping.pickling import StaysHere
 from ..training.optimizer_state import OptimizerState
 from ..training.placement import checked_layers, cut, find_ties
 from ..training.rank import Layout, Outcome, Rank
+from . import resumes
 from .ending import THE_END, cuts_short, end_unclosed, end_well, end_with_the_script
 from .fit import Batch, fit
 from .following import send_changes
@@ -217,12 +218,14 @@ class Pipeline(Options, StaysHere):
     def optimizer_state(self) -> dict[str, dict]:
         """The optimizer's state for each parameter, by name, so that it suits any S, v and schedule.
 
-        The groups' settings, the scheduler's progress and the random state go with it.
+        The groups' settings, the scheduler's progress and the workers' random state go with it.
         """
         if self.optimizer is None:
             return {}
         with self._reading("optimizer_state"):
-            return gather_optimizer(self._workers, self._first_state).to_dict()
+            state = gather_optimizer(self._workers, self._first_state)
+            resumes.note_taken(state.progress, self._workers.outdated_weights)
+            return state.to_dict()
 
     def load_optimizer_state(self, state: dict[str, dict]) -> None:
         """Take up what `optimizer_state` returned, from this pipeline or one that was cut otherwise."""
@@ -333,7 +336,7 @@ class Pipeline(Options, StaysHere):
             warn_user(
                 f"Update {self._workers.updates + self._skipped} was skipped, because the gradient's norm is "
                 f"{update.grad_norm}. The weights are as they were; look for NaN or infinity in the batch, "
-                "or lower the learning rate."
+                "or lower the learning rate. Adam makes float16 weights NaN, so use bfloat16 there."
             )
         return None if self.clip is None else update.grad_norm
 
@@ -415,6 +418,8 @@ class Pipeline(Options, StaysHere):
     def _require_usable_grads(self) -> None:
         """Before an update."""
         self._require_optimizer()
+        if self._first_state.progress and not self._workers.updates:
+            resumes.require_weights_of(self._first_state.progress, self._workers.trained)
         if self._grad_reads.stop():
             # Under torchrun, this name stops the processes that have come to a plain update.
             with self._call("an update after reading .grad in its own model"):

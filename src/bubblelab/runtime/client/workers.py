@@ -28,6 +28,7 @@ from .interrupts import interrupts
 from .outdated import Outdated
 from .outside_layers import require_own_memory, require_ties_stated
 from .recipes import Recipes, changes_since, values_read_by
+from .resumes import Fingerprints, fingerprints_of
 from .sharing import Sharing
 from .snapshots import AnyPool, Snapshots
 
@@ -47,9 +48,10 @@ class Workers:
         self.last_rank = self.schedule.placement[self.schedule.virtual_stages - 1]
         self.pool: AnyPool | None = None
         self.snapshots = Snapshots()
-        trained = modules_of(layers if options.optimizer else [])
-        self.outdated = Outdated(trained)
-        self.sharing = Sharing(trained)
+        self.trained = modules_of(layers if options.optimizer else [])
+        self.outdated = Outdated(self.trained)
+        self.sharing = Sharing(self.trained)
+        self.outdated_weights: Fingerprints = {}  # the caller's, as the last update found them
         self.first_values = values_read_by(options)
         self.first_trainable = {id(each) for each in modules_of(layers).parameters() if each.requires_grad}
         self.batch_classes: list[type] = []  # the user's, whose methods a layer or the loss may call
@@ -118,7 +120,8 @@ class Workers:
     def note_update(self, now: float) -> None:
         assert self.pool
         self.updates += 1
-        self.outdated.note_update()
+        if self.outdated.note_update():
+            self.outdated_weights = fingerprints_of(self.trained)
         self.sharing.shared.clear()
         self.snapshots.after_update(self.pool, self.updates, now)
 
