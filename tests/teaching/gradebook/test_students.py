@@ -347,6 +347,31 @@ def test_numbers_in_a_files_name_are_not_joined_to_make_an_id(name, owner):
     assert [row["id"] for row in table() if row["total"]] == ([owner] if owner else [])
 
 
+@pytest.mark.parametrize(
+    ("name", "owner"),
+    [
+        ("lab3 2027-01-04.ipynb", None),
+        ("lab3_2027-01-04T1030.ipynb", None),
+        ("lab3 4.1.2027.ipynb", None),
+        ("Lab 3, Jan 4, 2027.ipynb", None),
+        ("2026 lab3 Spring 2027.ipynb", "2026"),
+        ("2027_03_1f1b.ipynb", "2027"),
+        ("lab 3 2027.ipynb", "2027"),
+        ("2027_lab3_2026-12-31.ipynb", "2027"),
+    ],
+)
+def test_the_year_of_a_date_is_no_id(name, owner):
+    grade({name: lab(11)}, roster="name,id\nStudent A,2026\nStudent B,2027\n")
+    assert [row["id"] for row in table() if row["total"]] == ([owner] if owner else [])
+
+
+def test_a_written_answer_that_may_be_moodles_online_text_waits_for_a_mark():
+    roster = "name,id,Online text\nStudent A,s001,<p>The bubble shrinks.</p>\nStudent B,s002,\n"
+    grade({f"s00{n}.ipynb": lab(9) for n in (1, 2)}, roster=roster)
+    assert table("grades.csv", "written") == [("",), ("0",)]
+    assert "Online text" in Path("grades-written.md").read_text()
+
+
 def test_a_written_answer_that_may_be_in_another_file_waits_for_a_mark():
     files = {f"s00{n}.ipynb": lab(9) for n in (1, 2, 3)}
     grade(files | {"s001 answer.docx": "", "s002/answer.ipynb": lab(0, None)}, roster=PLAIN)

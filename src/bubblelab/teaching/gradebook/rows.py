@@ -15,6 +15,7 @@ from ..roster.lateness import lateness
 from ..roster.owners import WORK, Owner
 from ..roster.students import Student, squeezed
 from ..roster.submissions import File
+from ..roster.tables import cell
 from .row import Row, Status, labs_set
 
 Copies = list[tuple[File, Grade]]
@@ -150,7 +151,8 @@ def _documents(owner: Owner) -> str:
     own = [
         file for file in others if file.notebook or not file.edition or file.name.lower().endswith(DOCUMENTS)
     ]
-    return _few([file.name for file in own])
+    typed = ["the worksheet's Online text"] if cell(owner.student.record, "onlinetext").strip("-") else []
+    return _few([*typed, *(file.name for file in own)])
 
 
 def _unsure_row(owner: Owner, lab: LabId | None, rivals: list[Grade]) -> Row:

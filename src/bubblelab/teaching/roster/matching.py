@@ -7,6 +7,12 @@ from collections.abc import Sequence
 from .students import Student, spellings, squeezed, words
 
 SHORTEST_PART = 3  # a shorter ID inside a longer name is chance: the 3 of "lab 3"
+MONTH = "january|february|march|april|may|june|july|august|september|october|november|december"
+SHORT_MONTH = "jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec"
+SEASON = "spring|summer|fall|autumn|winter"
+DAY = r"[0-3]?\d"  # or a month's number
+BEFORE_A_YEAR = re.compile(rf"\b(({MONTH}|{SHORT_MONTH}|{SEASON})( {DAY})?|{DAY} {DAY})$")
+AFTER_A_YEAR = re.compile(rf"[01]\d {DAY}(\b|t)")
 Students = tuple[Student, ...]
 
 
@@ -47,6 +53,7 @@ class Directory:
         for start in range(len(parts)):
             for end in range(start + 1, len(parts) + 1):
                 telling = len("".join(parts[start:end])) >= SHORTEST_PART or end - start == len(parts)
+                telling &= not (end == start + 1 and _is_year(parts, start))
                 if telling and (students := self._exactly(parts[start:end], names)):
                     runs[frozenset(range(start, end))] = students
         return [students for run, students in runs.items() if not any(run < other for other in runs)]
@@ -54,6 +61,13 @@ class Directory:
     def _exactly(self, parts: list[str], names: bool = True) -> Students:
         named = self._by_name.get("".join(parts), []) if names else []
         return tuple(dict.fromkeys([*self._by_id.get(_as_id(parts), []), *named]))
+
+
+def _is_year(parts: list[str], place: int) -> bool:
+    """Neither "lab3 2027-01-04" nor "fall 2027" holds the ID 2027."""
+    before, after = " ".join(parts[:place]), " ".join(parts[place + 1 :])
+    in_a_date = BEFORE_A_YEAR.search(before) or AFTER_A_YEAR.match(after)
+    return bool(in_a_date and re.fullmatch(r"20\d\d", parts[place]))
 
 
 def _as_id(parts: list[str]) -> str:
