@@ -119,8 +119,10 @@ WRONG = {
     "least_microbatches": [
         (lambda stages, percent: max(1, math.ceil(100 * (stages - 1) / percent)), "not idle over busy"),
         (lambda stages, percent: max(1, (stages - 1) * (100 - percent) // percent), "round down"),
-        (in_floats(lambda S, p: (S - 1) * (1 - p) / p), "(?s)stages=4, percent=20.*floats can round"),
-        (in_floats(lambda S, p: (S - 1) / p - (S - 1)), "(?s)stages=22, percent=35.*floats can round"),
+        (lambda stages, percent: (stages - 1) * (100 - percent) // percent + 1, "add 1"),
+        (lambda stages, percent: 4 * stages, "a single stage"),
+        (in_floats(lambda S, p: (S - 1) * (1 - p) / p), "(?s)stages=4, percent=20.*floats round"),
+        (in_floats(lambda S, p: (S - 1) / p - (S - 1)), "(?s)stages=22, percent=35.*floats round"),
     ],
     "uneven_step": [
         (uneven(lambda share, count: share, sends_back=False), "Rank 1 finished without sending a gradient"),

@@ -114,6 +114,7 @@ WRONG = {
             loss_with(shift=lambda own: reduced(own.max(), dist.ReduceOp.MAX).expand(len(own))),
             "by its maximum",
         ),
+        (loss_with(shift=lambda own: reduced(own, dist.ReduceOp.MAX).clamp(min=0)), "mean=-2000"),
         (loss_with(mean=False), "divided by the rows"),
         (gathering, "the budget is 12"),
     ],

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
             "Work in the newer copy, and bring your notebooks there."
         )
     outcome = refresh(folder, args.beside)
-    print(f"Copied {len(outcome.copied)} notebooks to {folder}.")
+    print(f"Copied {len(outcome.copied)} of the course's notebooks to {folder}.")
     if outcome.refreshed:
         print(f"Refreshed {len(outcome.refreshed)} that you had not edited.", end=" ")
         print(f"Their old files are in {folder / REPLACED}.")

@@ -25,6 +25,7 @@ def check_traffic(attempt: Attempt, sequences: int, tokens: int, hidden: int, st
     one, total, ms = expect.numbers(attempt.call(), "one message's bytes", "all bytes", "milliseconds")
     message = torch.empty(sequences, tokens, hidden, dtype=torch.bfloat16, device="meta").nbytes
     mistakes = {"That counts numbers, and each takes 2 bytes.": message / 2, "That is FP32.": message * 2.0}
+    mistakes["That is in MiB; give bytes."] = message / 2**20
     expect.near(one, message, "One message", mistakes, "Write down the shape of the tensor that crosses.")
     moved = message * len(simulate(schedule("naive", stages, 1)).transfers)
     mistakes = {

@@ -43,11 +43,12 @@ def check_least(attempt: Attempt, stages: int, percent: int) -> None:
             f"With M={m} the simulated bubble is {bubble(m):.2f}%, above the target. Did you round down?"
         )
     if m > 1 and bubble(m - 1) <= percent:
-        advice = (
-            "The bubble may equal the target, and floats can round a whole number upwards: stay in integers."
-            if bubble(m - 1) == percent
-            else "The bubble is idle over total time, not idle over busy."
-        )
+        if bubble(m - 1) == percent:
+            advice = "The bubble may equal the target. Did you add 1, or let floats round a whole number up?"
+        elif m == math.ceil(100 * (stages - 1) / percent):
+            advice = "The bubble is idle over total time, not idle over busy."
+        else:
+            advice = "Start from lesson 2's formula for the bubble, and try a single stage by hand."
         raise Wrong(f"M={m} is not the least: M={m - 1} gives {bubble(m - 1):.2f}%. {advice}")
 
 

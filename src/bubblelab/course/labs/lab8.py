@@ -85,8 +85,10 @@ def draw_mesh(rng: Random) -> Case:
     return {"sizes": {name: rng.randint(2, 4) for name in names}, "axis": rng.choice(names)}
 
 
-def check_loss(attempt: Attempt, columns: list[int], rows: int, scale: int, seed: int = 0) -> None:
-    logits = scale * toy.randn(rows, sum(columns), seed=seed + rows)
+def check_loss(
+    attempt: Attempt, columns: list[int], rows: int, scale: int, seed: int = 0, mean: int = 0
+) -> None:
+    logits = mean + scale * toy.randn(rows, sum(columns), seed=seed + rows)
     targets = torch.linspace(0, sum(columns) - 1, rows).long()
     targets[1] = columns[0]  # the first word of rank 1, where an inclusive bound goes wrong
     parts = [part.clone() for part in logits.split(columns, dim=1)]
@@ -239,7 +241,9 @@ EXERCISES = [
             {"columns": [9, 4, 7], "rows": 5, "scale": 2},
             {"columns": [5, 8], "rows": 4, "scale": 1000},
             {"columns": [4, 12, 4], "rows": 20, "scale": 1000},  # maxima far apart, by rank and by row
+            {"columns": [5, 4], "rows": 3, "scale": 1, "mean": -2000},
         ],
+        later_cases=1,
         draw=lambda rng: {
             "columns": [rng.randint(4, 12) for _ in range(rng.randint(2, 3))],
             "rows": rng.randint(6, 12),

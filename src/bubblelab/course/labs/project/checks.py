@@ -328,7 +328,7 @@ def trained(
     expected = one_process_losses(size.ranks * size.chunks, size.rows, steps)
     for number, (found, wanted) in enumerate(zip(losses, expected)):
         if abs(found - wanted) > 1e-7:
-            problem = f"Loss {number} is {found:.8f}, and one process has {wanted:.8f}."
+            problem = f"The loss of `batches[{number}]` is {found:.8f}, and one process has {wanted:.8f}."
             raise Wrong(f"{problem}\n{causes[min(number, 2)]}")
     return losses
 
