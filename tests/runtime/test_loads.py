@@ -461,3 +461,24 @@ def test_a_sweep_may_resume_each_run_from_one_checkpoint():
             run.step(*BATCH)
             run.optimizer_state()
         assert_close(run.state_dict(), expected)
+
+
+def test_an_average_of_the_untrained_model_does_not_replace_the_training():
+    model = new_model()
+    expected, average = trained(model, 0.1), torch.optim.swa_utils.AveragedModel(model)
+    with pipeline_of(model, 0.1) as pipeline:
+        pipeline.step(*BATCH)
+        average.update_parameters(model)
+        model.load_state_dict(average.module.state_dict())
+        with pytest.raises(bl.MismatchError, match="untrained weights"):
+            pipeline.evaluate(*BATCH)
+        assert_close(pipeline.state_dict(), expected)
+
+
+def test_a_lazy_layer_is_loaded_after_the_workers_have_started():
+    saved, model = new_model(), nn.Sequential(nn.Linear(4, 4), nn.LazyLinear(4))
+    with pipeline_of(model, 0.1) as pipeline:
+        pipeline.optimizer_state()
+        model.load_state_dict(saved.state_dict())
+        pipeline.step(*BATCH)
+    assert_close(pipeline.state_dict(), trained(saved, 0.1))

@@ -345,3 +345,21 @@ def test_a_weight_tied_within_a_layer_has_one_processs_name_and_resumes_under_ei
         state = pipeline.optimizer_state()
         assert list(state) == [name for name, _ in model.named_parameters()]
     assert_close(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.slow
+def test_a_resume_keeps_a_rate_that_the_schedulers_changing_variable_led_to():
+    factor, x = [1.0], torch.randn(4, 5)
+    options = {"scheduler": lambda optimizer: rates.MultiplicativeLR(optimizer, lambda step: factor[0])}
+    sgd = partial(torch.optim.SGD, lr=0.1)
+    with bl.Pipeline(mlp(2), F.mse_loss, sized("1f1b"), sgd, **options) as pipeline:
+        pipeline.fit([(x, x)] * 3, progress=False)
+        factor[0] = 0.5
+        for _ in range(2):
+            pipeline.step(x, x)
+            pipeline.load_optimizer_state(through_a_file(pipeline.optimizer_state()))
+        before = pipeline.state_dict()
+        pipeline.backward(x, x)
+        grads = pipeline.grads()
+        pipeline.update()
+        assert_close(pipeline.state_dict(), {name: w - 0.025 * grads[name] for name, w in before.items()})

@@ -173,6 +173,12 @@ class Originals:
         is_edited = any(self.has_new_values(place) and place.get().numel() > 1 for place in weights)
         return dict.fromkeys(place.key for place in weights if is_edited)
 
+    def hold_what_was_sent(self) -> bool:
+        """Do the modules' tensors still have the numbers that the ranks were sent? A GPU's are not read."""
+        watched = [self.tensors[place] for place in self.loads]
+        is_read = any(each.numbers().size for each in watched)
+        return is_read and all(each.fingerprint().checksum == each.first.checksum for each in watched)
+
     def has_new_values(self, place: TensorPlace) -> bool:
         watched = self.tensors[place]
         return place.get() is not watched.tensor or watched.is_written(watched.fingerprint())

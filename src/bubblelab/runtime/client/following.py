@@ -14,6 +14,13 @@ from .outdated import STALE
 from .sharing import SHARED
 from .workers import Workers
 
+TRAINING_CALLS = ("step", "backward", "update", "load_optimizer_state")
+UNTRAINED = (
+    "It gives your model the untrained weights that it had, as an average of model.parameters() would, and "
+    "the trained ones were never taken. Remedy: average pipeline.state_dict(); to drop the training, call "
+    "that once."
+)
+
 
 def send_changes(workers: Workers, call: str) -> bool:
     """Has a layer or the loss changed? Under torchrun, all processes raise or none does."""
@@ -25,7 +32,7 @@ def send_changes(workers: Workers, call: str) -> bool:
         any, zip(*require_same_call(pool, call, own))
     )
     if layers_changed:
-        _send_layers(workers)
+        _send_layers(workers, starts_again=call.startswith(TRAINING_CALLS))
     if recipes_changed:
         workers.send_recipes(*same_changes(pool, workers.recipes))
     if any_resets:
@@ -43,7 +50,7 @@ def _send_resets(workers: Workers) -> None:
     workers.run(lambda rank: partial(Rank.take_resets, layers=layers[rank], recipes=recipes))
 
 
-def _send_layers(workers: Workers) -> None:
+def _send_layers(workers: Workers, starts_again: bool) -> None:
     pool = workers.started()
     originals = workers.originals
     if any(pool.gather(originals.have_other_parameters())):
@@ -61,7 +68,9 @@ def _send_layers(workers: Workers) -> None:
             "the pipeline a copy.deepcopy of it."
         )
     outdated = workers.outdated
-    doubts = (outdated.read_stale, f"See {outdated.read_at}. {STALE}"), (workers.sharing.shared, SHARED)
+    doubts = [(outdated.read_stale, f"See {outdated.read_at}. {STALE}"), (workers.sharing.shared, SHARED)]
+    if not (starts_again or workers.snapshots.given) and all(pool.gather(originals.hold_what_was_sent())):
+        doubts.append((outdated.modules, UNTRAINED))
     for modules, doubt in doubts:
         if workers.updates and (lost := _differing(workers, _new_values(modules, changes))):
             raise MismatchError(f"A load would overwrite the trained {lost[0]}. {doubt}")

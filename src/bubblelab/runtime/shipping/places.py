@@ -151,6 +151,8 @@ class TensorPlace:
             own[...] = values
             return
         if values is not None:
+            if torch.nn.parameter.is_lazy(own):
+                own.materialize(values.shape)
             with torch.no_grad():
                 own.copy_(values)
         if own.is_leaf:

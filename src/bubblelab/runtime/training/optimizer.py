@@ -20,6 +20,9 @@ from .optimizer_state import OptimizerState
 UNSAVED = ("params", "param_names", "fused", "foreach")  # the last two only choose a kernel for the device
 COUNTERS = "counters"  # among a group's saved settings: the optimizer's own numbers, such as its steps
 COMMON = "common"  # and what its `state` holds under a name, for no one parameter
+EDITED = (
+    "edited"  # the scheduler's variables changed on the way, so its steps would not lead to the saved rate
+)
 
 
 class RankOptimizer:
@@ -104,6 +107,8 @@ class RankOptimizer:
         for member in self.members:
             settings = {key: value for key, value in member.group.items() if key not in UNSAVED}
             settings["base_lr"] = self.base_lrs[id(member.group)]
+            if self.is_edited:
+                settings[EDITED] = True
             if counters := {k: v for k, v in vars(member.optimizer).items() if type(v) in (int, float)}:
                 settings[COUNTERS] = counters
             learned = getattr(member.optimizer, "state", {})
@@ -119,6 +124,7 @@ class RankOptimizer:
         if misfit := max(self.channel.all_gather(self._misfit(state))):
             raise MismatchError(misfit)
         self._make()
+        kept_rates = []
         for member in self.members:
             if own := member.read(state.parameters):
                 member.optimizer.state[member.parameter] = {k: _placed(k, v, member) for k, v in own.items()}
@@ -127,6 +133,8 @@ class RankOptimizer:
                 for key, value in settings.pop(COMMON, {}).items():
                     member.optimizer.state[key] = copy.deepcopy(value)
                 self.base_lrs[id(member.group)] = base_lr = settings.pop("base_lr")
+                if settings.pop(EDITED, False):
+                    kept_rates.append((member.group, settings.get("lr")))
                 member.group.update(settings)
                 if self.make_scheduler and member.group.get("lr") is not None:
                     member.group["lr"] = base_lr
@@ -135,6 +143,9 @@ class RankOptimizer:
             warnings.filterwarnings("ignore", "Detected call of|Seems like")  # no optimizer.step between
             for metric in state.metrics or []:
                 self.step_scheduler(metric)
+        for group, rate in kept_rates:
+            group["lr"] = rate
+        self.is_edited = bool(kept_rates)
 
     def trained_shapes(self) -> dict[str, torch.Size]:
         return {member.name: _shape(member.parameter) for member in self.members}
@@ -174,6 +185,7 @@ class RankOptimizer:
         self.largest_lr = max(self.channel.all_gather(max(in_use, default=0)))
         self.metrics: list[float | None] = []  # one for each step of the scheduler
         self.scheduler_error = None
+        self.is_edited = False
         self.schedulers: list[Any] = (
             [self.make_scheduler(each) for each in self.optimizers] if self.make_scheduler else []
         )

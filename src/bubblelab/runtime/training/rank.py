@@ -180,6 +180,7 @@ class Rank:
         """A variable has changed that the scheduler or a hook on the optimizer may read."""
         self.recipes.receive(parcel, self.copy.found.objects | self.for_originals)
         self._updater.is_tried = False
+        self._updater.optimizer.is_edited |= bool(self._updater.optimizer.metrics)
 
     def backward(self, batches: Sequence[Batch], autocast: Autocast, scale: float = 1.0) -> Outcome:
         """Add the gradients of the batches, taken as one, to those so far."""
