@@ -12,6 +12,7 @@ from itertools import product
 from typing import NamedTuple
 
 HEADINGS_WITHIN = 50  # lines
+LONGEST_HEADINGS = 2**17  # characters
 DELIMITERS = ",;\t|"
 
 Rows = Iterator[tuple[int, list[str]]]  # those that are not blank, each with the number of its last line
@@ -27,7 +28,8 @@ class Sheet(NamedTuple):
 def read_sheet(text: str, file: str, known: Callable[[list[str]], int], strict: bool = True) -> Sheet:
     """The headings are the first row with the most cells that are `known`. `strict` refuses bad quoting."""
     lines = [line + "\n" for line in text.split("\n")]
-    top = [line[: csv.field_size_limit()] for line in lines[:HEADINGS_WITHIN]]
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))  # Moodle's online text may hold a picture
+    top = [line[:LONGEST_HEADINGS] for line in lines[:HEADINGS_WITHIN]]
 
     def known_in(start: int, delimiter: str) -> int:
         with suppress(ValueError, StopIteration):

@@ -621,7 +621,7 @@ def test_a_late_copys_prose_is_named_as_a_cause_of_marking_again():
 def test_results_of_format_6_know_what_else_was_handed_in():
     shutil.copy(ROOT / "tests/stored/grades-results-6.json", "grades-results.json")
     assert main(["grade", "--marks-only"]) == 0
-    assert "also handed in s001.pdf" in Path("grades-written.md").read_text()
+    assert "also handed in [name].pdf" in Path("grades-written.md").read_text()
 
 
 @pytest.mark.parametrize("first", ["", "Short."])

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -350,23 +351,37 @@ def test_numbers_in_a_files_name_are_not_joined_to_make_an_id(name, owner):
 @pytest.mark.parametrize(
     ("name", "owner"),
     [
-        ("lab3 2027-01-04.ipynb", None),
-        ("lab3_2027-01-04T1030.ipynb", None),
-        ("lab3 4.1.2027.ipynb", None),
-        ("Lab 3, Jan 4, 2027.ipynb", None),
-        ("2026 lab3 Spring 2027.ipynb", "2026"),
-        ("2027_03_1f1b.ipynb", "2027"),
-        ("lab 3 2027.ipynb", "2027"),
-        ("2027_lab3_2026-12-31.ipynb", "2027"),
+        ("lab3 YEAR-01-04.ipynb", None),
+        ("lab3 4.1.YEAR.ipynb", None),
+        ("Lab 3 Michaelmas YEAR.ipynb", None),
+        ("s001 lab3 Spring YEAR.ipynb", "s001"),
+        ("Student B YEAR-01-04.ipynb", "YEAR"),
+        ("lab 3 YEAR.ipynb", "YEAR"),
+        ("YEAR.ipynb", "YEAR"),
     ],
 )
-def test_the_year_of_a_date_is_no_id(name, owner):
-    grade({name: lab(11)}, roster="name,id\nStudent A,2026\nStudent B,2027\n")
-    assert [row["id"] for row in table() if row["total"]] == ([owner] if owner else [])
+def test_a_year_is_an_id_only_where_it_can_be_no_date(name, owner):
+    year = str(date.today().year)
+    grade({name.replace("YEAR", year): lab(11)}, roster=f"name,id\nStudent A,s001\nStudent B,{year}\n")
+    marked = [row["id"].replace(year, "YEAR") for row in table() if row["total"]]
+    assert marked == ([owner] if owner else [])
+    assert any("may be a year" in row["notes"] for row in table()) == (owner is None)
+
+
+def test_a_renamed_notebook_leaves_its_wrong_owner_the_mark_of_their_own():
+    files = {"s001.ipynb": lab(3), "s001 final.ipynb": lab(11)}
+    Path("class").mkdir()
+    for name, text in files.items():
+        Path("class", name).write_text(text)
+    Path("roster.csv").write_text(PLAIN)
+    assert main(["grade", "class", "--roster", "roster.csv"]) == 0
+    Path("class/s001 final.ipynb").rename("class/s002.ipynb")
+    assert main(["grade", "class", "--roster", "roster.csv"]) == 0
+    assert table("grades.csv", "id", "total")[:2] == [("s001", "3"), ("s002", "11")]
 
 
 def test_a_written_answer_that_may_be_moodles_online_text_waits_for_a_mark():
-    roster = "name,id,Online text\nStudent A,s001,<p>The bubble shrinks.</p>\nStudent B,s002,\n"
+    roster = f"name,id,Online text\nStudent A,s001,<img src={'A' * 200_000}>\nStudent B,s002,\n"
     grade({f"s00{n}.ipynb": lab(9) for n in (1, 2)}, roster=roster)
     assert table("grades.csv", "written") == [("",), ("0",)]
     assert "Online text" in Path("grades-written.md").read_text()
@@ -378,7 +393,7 @@ def test_a_written_answer_that_may_be_in_another_file_waits_for_a_mark():
     assert table("grades.csv", "written") == [("",), ("",), ("0",)]
     sheet = Path("grades-written.md")
     sheet.write_text(
-        sheet.read_text().replace("s001 answer.docx.)\n\nMark:", "s001 answer.docx.)\n\nMark: 3")
+        sheet.read_text().replace("[name] answer.docx.)\n\nMark:", "[name] answer.docx.)\n\nMark: 3")
     )
     assert main(["grade", "--marks-only"]) == 0
     assert table("grades.csv", "written") == [("3",), ("",), ("0",)]
@@ -391,22 +406,22 @@ def test_a_short_answer_comes_with_the_names_of_other_files_also_from_a_later_ba
     )
     grade({"s001.pdf": "", "s002.pdf": "", "s003.ipynb": lab(1)}, roster=PLAIN, name="late.zip")
     sheet = Path("grades-written.md").read_text()
-    assert "also handed in s001.pdf" in sheet and "s002.pdf" not in sheet
+    assert sheet.count("also handed in [name].pdf") == sheet.count("also handed in") == 1
     assert f"## Answer {table()[1]['answer']}\n\n    It waits." in sheet
 
 
 @pytest.mark.parametrize(
     ("name", "written", "is_flagged"),
     [
-        ("lab3_Second_2027.ipynb", "", True),
-        ("2027.ipynb", "Authors: First Learner and Second Pupil", True),
-        ("spupil_lab3_2027.ipynb", "", True),
-        ("2027.ipynb", "By 2027 and s002.", True),
+        ("lab3_Second_4127.ipynb", "", True),
+        ("4127.ipynb", "Authors: First Learner and Second Pupil", True),
+        ("spupil_lab3_4127.ipynb", "", True),
+        ("4127.ipynb", "By 4127 and s002.", True),
         ("First_Learner.ipynb", "The second rank waits.", False),
     ],
 )
 def test_a_notebook_that_names_a_missing_student_is_flagged_until_they_have_one(name, written, is_flagged):
-    roster = "name,id\nFirst Learner,2027\nSecond Pupil,s002\n"
+    roster = "name,id\nFirst Learner,4127\nSecond Pupil,s002\n"
     grade({name: lab(9, written=written)}, roster=roster)
     assert [f"{name} names Second Pupil" in row["notes"] for row in table()] == [is_flagged] * 2
     assert table("grades.csv", "regrade") == [("yes" if is_flagged else "",)] * 2

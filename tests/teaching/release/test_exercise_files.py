@@ -116,6 +116,7 @@ def test_any_exercise_can_be_replaced_and_the_lab_still_has_all_its_names(lab, t
         ("### BEGIN SOLUTION", "# begin solution", "spelt just so"),
         ("### END SOLUTION", "### END SOLUTION\n    ## BEGIN SOLUTION", "spelt just so"),
         ("LAB = 3", "### BEGIN SOLUTION\nLAB = 3", "students get the whole check section"),
+        ("LAB = 3", "### BEGIN HIDDEN TESTS\nLAB = 3", "cannot hide tests"),
         ("def first_backward", "def other", "must define first_backward"),
         ("LAB = 3", "LAB = = 3", "line 33 is not valid Python"),
         ("LAB = 3", "LAB = first_backward(1, 1)", "line 33 raised NameError"),

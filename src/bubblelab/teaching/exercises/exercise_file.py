@@ -172,6 +172,8 @@ def _require_solution(sections: dict[str, str], name: str) -> None:
     for section, text in sections.items():
         if section != "answer" and MARKER.search(text):
             raise ValueError(f"students get the whole {section} section, so it may hold no solution.")
+        if re.search(r"#.*\bBEGIN[ _-]*HIDDEN", text, re.IGNORECASE):
+            raise ValueError(f"the {section} section cannot hide tests; hidden cases come from `draw`.")
     answer = sections["answer"]
     parts = SOLUTION.findall(answer)
     if not parts or len(MARKER.findall(answer)) != 2 * len(parts):

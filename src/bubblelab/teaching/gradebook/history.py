@@ -62,7 +62,7 @@ def disputed(earlier: list[History], batch: list[Row], files: list[File]) -> tup
     If the first file is gone, it was renamed, and its mark is in doubt. Otherwise this may be a copy.
     """
     before = [row for history in earlier for row in history if row.status == "graded" and _is_known(row)]
-    lost = [old for old in before if not _is_among(old, batch)]
+    lost = [old for old in before if not _is_still_theirs(old, batch)]
     # A later download often takes an earlier one's name, so what it lacks need not have been renamed.
     named_by_hand = [file for file in files if not file.signature]
     unflagged = [old for old in before if not old.remark]
@@ -81,6 +81,11 @@ def disputed(earlier: list[History], batch: list[Row], files: list[File]) -> tup
             changed[id(new)] = replace(new, remark=f"{same[0].label} has a mark for the same work. {remedy}")
     histories = [[changed.get(id(row), row) for row in history] for history in earlier]
     return histories, [changed.get(id(row), row) for row in batch]
+
+
+def _is_still_theirs(old: Row, batch: list[Row]) -> bool:
+    """The notebook that earned the mark. They may have a lesser one beside it."""
+    return any(new.student.is_same_as(old.student) and old.counted in new.files.values() for new in batch)
 
 
 def _is_among(row: Row, others: list[Row]) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..roster.matching import SHORTEST_PART
+from ..roster.matching import SHORTEST_PART, years_in
 from ..roster.students import Student, words
 from .row import Row
 
@@ -15,6 +15,7 @@ def with_leads(rows: list[Row]) -> list[Row]:
     remarks = {id(row): [row.remark] for row in rows}
     for row in (row for row in rows if row.status == "graded"):
         own = set(words(" ".join([row.student.name, *row.student.ids]))) if row.student.record else set()
+        own |= years_in(f"{row.grade.submission} {row.grade.written[:OPENING]}")
         in_path = set(words(row.grade.submission)) - own
         in_path |= {word[1:] for word in in_path if word.isalpha()} - own  # an initial, then a surname
         in_prose = set(words(row.grade.written[:OPENING])) - own

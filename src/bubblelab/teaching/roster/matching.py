@@ -3,16 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from datetime import date
 
 from .students import Student, spellings, squeezed, words
 
 SHORTEST_PART = 3  # a shorter ID inside a longer name is chance: the 3 of "lab 3"
-MONTH = "january|february|march|april|may|june|july|august|september|october|november|december"
-SHORT_MONTH = "jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec"
-SEASON = "spring|summer|fall|autumn|winter"
-DAY = r"[0-3]?\d"  # or a month's number
-BEFORE_A_YEAR = re.compile(rf"\b(({MONTH}|{SHORT_MONTH}|{SEASON})( {DAY})?|{DAY} {DAY})$")
-AFTER_A_YEAR = re.compile(rf"[01]\d {DAY}(\b|t)")
+SUFFIX = re.compile(r"\.(ipynb|zip|py)$")
 Students = tuple[Student, ...]
 
 
@@ -48,12 +44,13 @@ class Directory:
 
     def mentions(self, text: str, names: bool = True) -> list[Students]:
         """Who fits each run of whole words that is an ID or a whole name, and is not part of a longer one."""
-        parts = words(re.sub(r"\.(ipynb|zip|py)$", "", text))
+        parts = words(SUFFIX.sub("", text))
+        years = years_in(text)
         runs = {}
         for start in range(len(parts)):
             for end in range(start + 1, len(parts) + 1):
                 telling = len("".join(parts[start:end])) >= SHORTEST_PART or end - start == len(parts)
-                telling &= not (end == start + 1 and _is_year(parts, start))
+                telling &= not (end == start + 1 and parts[start] in years)
                 if telling and (students := self._exactly(parts[start:end], names)):
                     runs[frozenset(range(start, end))] = students
         return [students for run, students in runs.items() if not any(run < other for other in runs)]
@@ -63,11 +60,12 @@ class Directory:
         return tuple(dict.fromkeys([*self._by_id.get(_as_id(parts), []), *named]))
 
 
-def _is_year(parts: list[str], place: int) -> bool:
-    """Neither "lab3 2027-01-04" nor "fall 2027" holds the ID 2027."""
-    before, after = " ".join(parts[:place]), " ".join(parts[place + 1 :])
-    in_a_date = BEFORE_A_YEAR.search(before) or AFTER_A_YEAR.match(after)
-    return bool(in_a_date and re.fullmatch(r"20\d\d", parts[place]))
+def years_in(text: str) -> set[str]:
+    """Words that may date the work, as in "lab3 fall 2027", and so are no ID. In "lab3_2027" it is one."""
+    parts = words(SUFFIX.sub("", text))
+    years = {str(date.today().year + offset) for offset in (-1, 0, 1)}.intersection(parts)
+    is_plain = re.fullmatch(r"(lab ?\d+|project)?", " ".join(part for part in parts if part not in years))
+    return set() if is_plain and len(years) == 1 else years
 
 
 def _as_id(parts: list[str]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .downloads import sign
-from .matching import Directory, Students, agreed
+from .matching import Directory, Students, agreed, years_in
 from .roster import Roster
 from .students import Student
 from .submissions import File, Parts, with_helpers
@@ -175,6 +175,8 @@ def _folder_of(file: File, layout: _Layout) -> str:
 
 
 def _doubt(file: File, students: Students, directory: Directory) -> str:
+    if not students and (year := next(filter(directory.with_id, sorted(years_in(file.name))), "")):
+        return f"{year} may be a year or an ID. Rename it to its owner's ID alone, and grade again."
     if not students and directory.mentions(LEADING_ZEROS.sub("", file.name), names=False):
         return (
             "Its ID has leading zeros that the roster lacks; a spreadsheet drops them. Export that again, "

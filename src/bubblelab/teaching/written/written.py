@@ -69,9 +69,10 @@ def _entry(grade: Grade, owner: str, names: list[str]) -> Entry:
     # The same words may be wrong for other numbers.
     is_seeded = grade.lab is not None and not grade.earlier_question and key(grade.lab, grade.seed)
     words = _digest(grade.lab, grade.seed if is_seeded else "", *grade.written.split())
-    lines = masked(grade.written, [*names, grade.student or ""]).splitlines() or [NO_ANSWER]
+    names = [*names, grade.student or ""]
+    lines = masked(grade.written, names).splitlines() or [NO_ANSWER]
     if grade.documents and is_short(grade.written):
-        lines.append(f"(They also handed in {grade.documents}.)")
+        lines.append(f"(They also handed in {masked(grade.documents, names)}.)")
     text = "\n".join("".join(each if each.isprintable() else " " for each in line) for line in lines)
     return Entry(f"{_digest(grade.lab, owner)}-{words}", text)
 
