@@ -12,6 +12,7 @@ from ...models.modules import has_global_hooks, has_hooks
 from ..batches.microbatches import Microbatch
 from ..check.copies import Copier
 from ..check.mismatch import MismatchError
+from ..host.devices import device
 from ..host.random_state import kept_random_state
 from ..processes.torchrun import world_size
 from ..shipping.containers import flatten
@@ -74,7 +75,7 @@ class OutsideLayers:
     def _acts_as_its_layers(self, microbatch: Microbatch) -> bool:
         def output(module: Any) -> list[Tensor]:
             with Copier(module).copy() as copy, kept_random_state(), torch.no_grad():
-                return flatten(copy(microbatch.load_inputs()))[1]
+                return flatten(copy.to(device())(microbatch.load_inputs()))[1]
 
         with suppress(Exception):
             torch.testing.assert_close(

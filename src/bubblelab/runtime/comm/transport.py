@@ -123,8 +123,9 @@ class Transport:
         _wait(handles)
         sleep_until(header.arrival)
         self.recorder.arrived(post.peer, post.action, header.sent, _size(buffers))
-        rest, _ = _read(header.description)
-        self.inbox[needed] = Message([buffer.to(device()) for buffer in buffers], *rest)
+        rest, _, on_cpu = _read(header.description)  # as a PackedSequence's sizes are, even beside a GPU
+        tensors = [each.to("cpu" if stays else device()) for each, stays in zip(buffers, on_cpu)]
+        self.inbox[needed] = Message(tensors, *rest)
         self.abandoned |= self.inbox[needed].structure == EMPTY.structure
 
     def abandon(self, action: Action) -> None:
@@ -151,7 +152,8 @@ class Transport:
         inside = []
         if post.number in self.small:
             inside, payloads = [bytearray(data.numpy().data) for data in _bytes_of(payloads)], []
-        header = Header(_describe(message[1:], specs), sent, arrival, inside)
+        on_cpu = tuple(tensor.is_cpu for tensor in message.tensors)
+        header = Header(_describe(message[1:], specs, on_cpu), sent, arrival, inside)
         room = self.small.get(post.number, 0)
         handles = self.channel.send(tuple(header), self._process(post.peer), post.number, room)
         self.outbox[name] = Outgoing(payloads, list(handles))
@@ -159,7 +161,7 @@ class Transport:
     def _recv(self, post: Post) -> Incoming:
         """Wait for the header, and start to receive its tensors."""
         header = Header(*self.channel.recv(self.headers.pop(post.number)))
-        _, specs = _read(header.description)
+        _, specs, _ = _read(header.description)
         buffers = [self._allocate(*spec) for spec in specs]
         self.sizes[post.number] = _size(buffers)
         if post.number not in self.small:
@@ -189,12 +191,12 @@ class Transport:
 
 # Most messages are described as the one before was, and pickling would take longer than sending them.
 @lru_cache(maxsize=64)
-def _describe(rest: tuple, specs: tuple[Spec, ...]) -> bytes:
-    return pickle.dumps((rest, specs))
+def _describe(rest: tuple, specs: tuple[Spec, ...], on_cpu: tuple[bool, ...]) -> bytes:
+    return pickle.dumps((rest, specs, on_cpu))
 
 
 @lru_cache(maxsize=64)
-def _read(description: bytes) -> tuple[tuple, tuple[Spec, ...]]:
+def _read(description: bytes) -> tuple[tuple, tuple[Spec, ...], tuple[bool, ...]]:
     return pickle.loads(description)
 
 

@@ -8,10 +8,13 @@ from types import CodeType, FunctionType
 from typing import Any, NoReturn
 
 import cloudpickle
-from torch import nn
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 from tqdm import tqdm
 
+from ..host.devices import device
 from .classes import sparing_the_original
 from .decorated import recipe
 from .users_code import home_of, is_users
@@ -43,6 +46,8 @@ class Pickler(cloudpickle.Pickler):
             return NotImplemented
         if isinstance(obj, UNSENT):
             return LeftBehind, ()
+        if type(obj) is Tensor and obj.is_cuda:  # a parameter's values come here too
+            return _on_own_device, (obj.detach().cpu(), obj.device, obj.requires_grad, vars(obj))
         if isinstance(obj, CodeType):  # cloudpickle would drop the file name, which error reports need
             return marshal.loads, (marshal.dumps(obj),)
         # These refuse pickling because their class is made at run time, which is no obstacle to cloudpickle.
@@ -58,6 +63,13 @@ class Pickler(cloudpickle.Pickler):
         *arguments, empty_cells = super()._function_getnewargs(function)
         pairs = zip(function.__closure__ or (), empty_cells or ())
         return *arguments, tuple(self.cells.setdefault(id(cell), empty) for cell, empty in pairs) or None
+
+
+def _on_own_device(values: Tensor, origin: torch.device, requires_grad: bool, attributes: dict) -> Tensor:
+    """A rank may have another GPU than the sender's, or none."""
+    tensor = values.to(device() if dist.is_initialized() else origin).requires_grad_(requires_grad)
+    vars(tensor).update(attributes)
+    return tensor
 
 
 def _is_ours(obj: Any) -> bool:

@@ -23,6 +23,8 @@ class Moment:
 
     def __init__(self, layers: nn.Module) -> None:
         self.random_state = RandomState.capture()
+        if self.random_state.gpus:  # cuDNN's RNNs keep their own dropout state, which only this starts afresh
+            self.random_state.restore()
         self.attributes = _attributes(layers)
         self.contents = [(container, container.copy()) for container in _containers(layers)]
 
