@@ -363,3 +363,14 @@ def test_a_resume_keeps_a_rate_that_the_schedulers_changing_variable_led_to():
         grads = pipeline.grads()
         pipeline.update()
         assert_close(pipeline.state_dict(), {name: w - 0.025 * grads[name] for name, w in before.items()})
+
+
+def test_a_stored_state_keeps_the_rate_of_a_scheduler_whose_variable_had_changed():
+    stored = torch.load(ROOT / "tests/stored/optimizer-3.pt")
+    model = nn.Sequential(*mlp(2))
+    model.load_state_dict(stored["model"])
+    halving = partial(rates.MultiplicativeLR, lr_lambda=lambda step: 0.5)
+    with bl.Pipeline(model, F.mse_loss, sized("1f1b"), SGD, scheduler=halving) as pipeline:
+        pipeline.load_optimizer_state(stored["optimizer"])
+        losses = pipeline.fit([(stored["x"], stored["x"])] * 3, progress=False)
+    assert losses == pytest.approx(stored["later losses"], abs=1e-10)

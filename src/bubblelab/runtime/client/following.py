@@ -69,7 +69,7 @@ def _send_layers(workers: Workers, starts_again: bool) -> None:
         )
     outdated = workers.outdated
     doubts = [(outdated.read_stale, f"See {outdated.read_at}. {STALE}"), (workers.sharing.shared, SHARED)]
-    if not (starts_again or workers.snapshots.given) and all(pool.gather(originals.hold_what_was_sent())):
+    if not starts_again and all(pool.gather(not workers.snapshots.given and originals.hold_what_was_sent())):
         doubts.append((outdated.modules, UNTRAINED))
     for modules, doubt in doubts:
         if workers.updates and (lost := _differing(workers, _new_values(modules, changes))):

@@ -20,9 +20,7 @@ from .optimizer_state import OptimizerState
 UNSAVED = ("params", "param_names", "fused", "foreach")  # the last two only choose a kernel for the device
 COUNTERS = "counters"  # among a group's saved settings: the optimizer's own numbers, such as its steps
 COMMON = "common"  # and what its `state` holds under a name, for no one parameter
-EDITED = (
-    "edited"  # the scheduler's variables changed on the way, so its steps would not lead to the saved rate
-)
+EDITED = "edited"  # a variable of the scheduler has changed, so stepping a new one would give another rate
 
 
 class RankOptimizer:
