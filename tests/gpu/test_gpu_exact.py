@@ -205,7 +205,6 @@ def test_a_token_beyond_the_vocabulary_loses_no_training(rank, tmp_path, monkeyp
         batch[rank][5, 3] = 256
         with pytest.raises(bl.WorkerError) as caught:
             pipeline.step(*batch)
-        print(caught.value)
         assert caught.value.rank == rank
         torch.testing.assert_close(pipeline.state_dict(), trained)
 
@@ -225,7 +224,7 @@ def test_running_out_of_memory_loses_no_training():
         assert pipeline.step(x, x).loss < loss
 
 
-def test_a_folder_is_profiled_tuned_trained_and_saved(tmp_path, backend):
+def test_a_folder_is_profiled_tuned_trained_and_saved(tmp_path):
     llama().bfloat16().save_pretrained(tmp_path / "old")
     tokens, _ = bl.text_batch(8, 32)
     batch = {"input_ids": tokens, "labels": tokens, "attention_mask": torch.ones_like(tokens).tril(20)}

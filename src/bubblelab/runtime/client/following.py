@@ -67,20 +67,26 @@ def _send_layers(workers: Workers, starts_again: bool) -> None:
             "model.load_state_dict(pipeline.state_dict()). To use your model beside the pipeline, give "
             "the pipeline a copy.deepcopy of it."
         )
-    outdated = workers.outdated
-    doubts = [(outdated.read_stale, f"See {outdated.read_at}. {STALE}"), (workers.sharing.shared, SHARED)]
-    if not starts_again and all(pool.gather(not workers.snapshots.given and originals.hold_what_was_sent())):
-        doubts.append((outdated.modules, UNTRAINED))
-    for modules, doubt in doubts:
-        if workers.updates and (lost := _differing(workers, _new_values(modules, changes))):
-            raise MismatchError(f"A load would overwrite the trained {lost[0]}. {doubt}")
-    outdated.read_stale -= {place.owner for place, _ in _written(changes)}
+    if workers.updates:
+        _require_no_lost_training(workers, changes, starts_again)
+    workers.outdated.read_stale -= {place.owner for place, _ in _written(changes)}
     ranks = [rank for rank, own in enumerate(changes) if own or originals.has_imported(rank)]
     parcels = on_all_or_none(pool, lambda: {rank: originals.parcel(rank, changes[rank]) for rank in ranks})
     workers.compare_constants(originals)
     shared = originals.shared()
     workers.run(lambda rank: partial(Rank.take_changes, parcel=parcels.get(rank), shared=shared))
     originals.remember(on_gpus=bool(pool.hardware.gpus))
+
+
+def _require_no_lost_training(workers: Workers, changes: list[list[Change]], starts_again: bool) -> None:
+    """Refuse a load over trained weights, where there is a reason to doubt that it was meant."""
+    pool, originals, outdated = workers.started(), workers.originals, workers.outdated
+    doubts = [(outdated.read_stale, f"See {outdated.read_at}. {STALE}"), (workers.sharing.shared, SHARED)]
+    if not starts_again and all(pool.gather(not workers.snapshots.given and originals.hold_what_was_sent())):
+        doubts.append((outdated.modules, UNTRAINED))
+    for modules, doubt in doubts:
+        if lost := _differing(workers, _new_values(modules, changes)):
+            raise MismatchError(f"A load would overwrite the trained {lost[0]}. {doubt}")
 
 
 def _differing(workers: Workers, checksums: Mapping[Key, int | None]) -> list[str]:

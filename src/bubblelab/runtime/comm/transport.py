@@ -26,8 +26,9 @@ from .transfer_order import Post, Program
 EMPTY = Message([], (), b"", ())  # what a rank sends once the step has failed
 EAGER_BYTES = 2**22  # for all of a step's messages across one cut, since their room is set aside at once
 Handle = dist.Work | None  # as isend and irecv return it
-# A tensor's shape, strides and dtype. The strides are kept, since the next layer's `view` may depend on them.
-Spec = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+# A tensor's shape, strides and dtype, and whether it is on the CPU, as a PackedSequence's sizes must be even
+# beside a GPU. The strides are kept, since the next layer's `view` may depend on them.
+Spec = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, bool]
 
 
 class Header(NamedTuple):
@@ -123,8 +124,8 @@ class Transport:
         _wait(handles)
         sleep_until(header.arrival)
         self.recorder.arrived(post.peer, post.action, header.sent, _size(buffers))
-        rest, _, on_cpu = _read(header.description)  # as a PackedSequence's sizes are, even beside a GPU
-        tensors = [each.to("cpu" if stays else device()) for each, stays in zip(buffers, on_cpu)]
+        rest, specs = _read(header.description)
+        tensors = [each.cpu() if is_cpu else each.to(device()) for each, (*_, is_cpu) in zip(buffers, specs)]
         self.inbox[needed] = Message(tensors, *rest)
         self.abandoned |= self.inbox[needed].structure == EMPTY.structure
 
@@ -143,7 +144,7 @@ class Transport:
             return
         post = self.sends[name]
         payloads = [_without_gaps(tensor).to(self.wire_device) for tensor in message.tensors]
-        specs = tuple((each.shape, each.stride(), each.dtype) for each in payloads)
+        specs = tuple((p.shape, p.stride(), p.dtype, own.is_cpu) for p, own in zip(payloads, message.tensors))
         for payload in payloads:
             self.recorder.hold(payload)
         sent = self.recorder.action_end()
@@ -152,8 +153,7 @@ class Transport:
         inside = []
         if post.number in self.small:
             inside, payloads = [bytearray(data.numpy().data) for data in _bytes_of(payloads)], []
-        on_cpu = tuple(tensor.is_cpu for tensor in message.tensors)
-        header = Header(_describe(message[1:], specs, on_cpu), sent, arrival, inside)
+        header = Header(_describe(message[1:], specs), sent, arrival, inside)
         room = self.small.get(post.number, 0)
         handles = self.channel.send(tuple(header), self._process(post.peer), post.number, room)
         self.outbox[name] = Outgoing(payloads, list(handles))
@@ -161,8 +161,8 @@ class Transport:
     def _recv(self, post: Post) -> Incoming:
         """Wait for the header, and start to receive its tensors."""
         header = Header(*self.channel.recv(self.headers.pop(post.number)))
-        _, specs, _ = _read(header.description)
-        buffers = [self._allocate(*spec) for spec in specs]
+        _, specs = _read(header.description)
+        buffers = [self._allocate(shape, strides, dtype) for shape, strides, dtype, _ in specs]
         self.sizes[post.number] = _size(buffers)
         if post.number not in self.small:
             handles = [dist.irecv(data, self._process(post.peer)) for data in _bytes_of(buffers)]
@@ -191,12 +191,12 @@ class Transport:
 
 # Most messages are described as the one before was, and pickling would take longer than sending them.
 @lru_cache(maxsize=64)
-def _describe(rest: tuple, specs: tuple[Spec, ...], on_cpu: tuple[bool, ...]) -> bytes:
-    return pickle.dumps((rest, specs, on_cpu))
+def _describe(rest: tuple, specs: tuple[Spec, ...]) -> bytes:
+    return pickle.dumps((rest, specs))
 
 
 @lru_cache(maxsize=64)
-def _read(description: bytes) -> tuple[tuple, tuple[Spec, ...], tuple[bool, ...]]:
+def _read(description: bytes) -> tuple[tuple, tuple[Spec, ...]]:
     return pickle.loads(description)
 
 
