@@ -53,7 +53,7 @@ def by_search(hops=lambda delays: delays, avoid_collisions=True):
     return answer
 
 
-def by_gathering(gated=True, only_chosen=True):
+def by_gathering(gated=True, only_chosen=True, overwrites=False):
     def answer(x, choices, gates, expert, ranks):
         rank = dist.get_rank()
         asked, answered = [None] * ranks, [None] * ranks
@@ -65,9 +65,17 @@ def by_gathering(gated=True, only_chosen=True):
         dist.all_gather_object(answered, results.split([len(each[0]) for each in asked]))
         mine = torch.stack([each[rank] for each in answered])
         weights = gates if gated else torch.ones_like(gates)
+        if overwrites:
+            weights = weights * (choices == choices.amax(dim=1, keepdim=True))
         return sum(weights[:, [n]] * mine[choices[:, n], torch.arange(len(x))] for n in range(2))
 
     return answer
+
+
+def gating_the_inputs(x, choices, gates, expert, ranks):
+    copies = (x[:, None] * gates[:, :, None]).flatten(0, 1)
+    twice = choices.view(-1, 1).expand(-1, 2)
+    return by_gathering(gated=False)(copies, twice, twice, expert, ranks).view(len(x), 2, -1).sum(dim=1) / 2
 
 
 def counting_only_chosen_experts(x, choices, gates, expert, ranks):
@@ -77,8 +85,7 @@ def counting_only_chosen_experts(x, choices, gates, expert, ranks):
     return by_gathering()(x, choices, gates, expert, ranks)
 
 
-@derived
-def by_lanes(names):
+def by_lanes(names, end=max):
     """An order for the device and one for the link, merged by running them."""
     needs, on_link = names["NEEDS"], names["ON_LINK"]
 
@@ -91,7 +98,7 @@ def by_lanes(names):
                 return np.inf, []
             piece = lanes[ready[0]].pop(0)
             ends[piece] = free[ready[0]] = max(free[ready[0]], ends[needs[piece]]) + times[piece]
-        return max(free), list(ends)[1:]
+        return end(free), list(ends)[1:]
 
     def answer(times):
         both = product(permutations(needs.keys() - on_link), permutations(on_link))
@@ -129,11 +136,14 @@ WRONG = {
     "two_experts": [
         (by_gathering(gated=False), "gates are left out"),
         (by_gathering(only_chosen=False), "no padding"),
+        (by_gathering(overwrites=True), "repeated index"),
+        (gating_the_inputs, "not its input"),
         (counting_only_chosen_experts, "unpopular=2"),
     ],
     "order_pair": [
         (lambda times: list(times), "where the device waits"),
         (best_for_equal_times, "The pair can take 35"),
+        (derived(lambda names: by_lanes(names, end=lambda free: free[0])), "The pair can take"),
         (lambda times: sorted(times), "comes after it"),
         (lambda times: list(times)[:8], "each of the 10 pieces"),
     ],
@@ -143,5 +153,5 @@ RIGHT = {
     "steady_peak": [unrolled()],
     "uneven_block": [by_search()],
     "two_experts": [by_gathering()],
-    "order_pair": [by_lanes],
+    "order_pair": [derived(by_lanes)],
 }

@@ -92,7 +92,7 @@ def with_a_mask(options=lambda mask: {"attn_mask": mask}, trims_first=False):
     return answer
 
 
-def as_in_the_lesson(own_group=True, with_prompt=False, blocks=False):
+def as_in_the_lesson(own_group=True, with_prompt=False, blocks=False, keep=int):
     """Every send is an isend, and rank 0 starts all the prompts before it takes a token."""
 
     def answer(stage, prompts, rank, stages):
@@ -121,7 +121,7 @@ def as_in_the_lesson(own_group=True, with_prompt=False, blocks=False):
             run(request, prompt)
         while rank == 0 and in_flight:
             request, token = in_flight.pop(0), receive(torch.tensor(0), stages - 1, group)
-            texts[request].append(int(token))
+            texts[request].append(keep(token))
             if token != 0:
                 run(request, token[None])
         while rank > 0 and (header := receive(torch.tensor([0, 0])).tolist())[1]:
@@ -213,6 +213,7 @@ WRONG = {
         (in_rounds(stops=False), "after its END"),
         (as_in_the_lesson(own_group=False), "block each other"),
         (as_in_the_lesson(blocks=True), "Only a first message"),
+        (as_in_the_lesson(keep=lambda token: token[None]), "plain number"),
         (as_in_the_lesson(with_prompt=True), "without its prompt"),
     ],
     "next_batch": [

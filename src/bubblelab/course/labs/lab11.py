@@ -217,15 +217,20 @@ def check_experts(attempt: Attempt, ranks: int, tokens: int, unpopular: int | No
 
     deadlock = "Every rank must make every collective call, even one with no tokens for its expert."
     for rank, (result, calls) in enumerate(exchange.launch(attempt, script, ranks, deadlock)):
-        by_expert = torch.tanh(xs[rank] @ torch.stack(weights))
-        chosen = by_expert[choices[rank], torch.arange(len(xs[rank]))[:, None]]
+        by_expert = xs[rank] @ torch.stack(weights)
+        products = by_expert[choices[rank], torch.arange(len(xs[rank]))[:, None]]
+        chosen = products.tanh()
+        gated_first = torch.tanh(products * gates[rank][:, :, None])
         weighted = chosen * gates[rank][:, :, None]
+        last_sent = weighted[torch.arange(len(weighted)), choices[rank].argmax(dim=1)]
         mistakes = {
             "The gates are left out.": chosen.sum(dim=1),
             "That is a plain mean, and the gates are left out.": chosen.mean(dim=1),
             "Each token's second expert is missing, or overwritten by its first.": weighted[:, 0],
             "Each token's first expert is missing, or overwritten by its second.": weighted[:, 1],
-            "Those tokens never left: this rank's own expert ran on all of them.": by_expert[rank],
+            "Those tokens never left: this rank's own expert ran on all of them.": by_expert[rank].tanh(),
+            "One result of each token is lost: `out[i] += y` adds only once for a repeated index.": last_sent,
+            "A gate weighs an expert's result, and not its input.": gated_first.sum(dim=1),
         }
         advice = "Results come back in the order in which they were sent. Return each to its own token."
         expect.same(result, weighted.sum(dim=1), f"Rank {rank}'s output", mistakes, advice)
@@ -264,6 +269,7 @@ FASTEST = {
     (3, 2, 1, 2, 1, 2, 4, 5, 2, 2): 16,
     (8, 7, 4, 2, 8, 6, 7, 8, 2, 5): 35,
     (4, 6, 1, 6, 4, 7, 8, 2, 5, 4): 25,
+    (5, 9, 2, 7, 2, 6, 2, 8, 1, 3): 27,  # an order in which the device ends soonest takes 33
 }
 
 
@@ -296,7 +302,7 @@ def check_pair(attempt: Attempt, job: int, scale: int = 1) -> None:
         for resource in ("device", "link"):
             spans = [f"{p} {ends[p] - times[p]}-{ends[p]}" for p in order if _resource(p) == resource]
             lines.append(f"  {resource}: {', '.join(spans)}")
-        raise Wrong("\n".join([*lines, "Find where the device waits. What else could it run then?"]))
+        raise Wrong("\n".join([*lines, "Find where the device waits, or the link. What else could run?"]))
 
 
 EXERCISES = [
@@ -361,8 +367,9 @@ EXERCISES = [
         "order_pair",
         4,
         check_pair,
-        cases=[{"job": job} for job in range(6)],
-        draw=lambda rng: {"job": rng.randrange(6, len(FASTEST)), "scale": rng.randint(2, 9)},
+        cases=[{"job": job} for job in [*range(6), 12]],
+        later_cases=1,
+        draw=lambda rng: {"job": rng.randrange(6, 12), "scale": rng.randint(2, 9)},
         hints=[
             "First write the clock: given an order, when does each piece end?",
             "No one order suits all times, and starting whatever is ready can hold up something urgent.",

@@ -122,7 +122,9 @@ def _window_mistakes(
         "Its mask starts at the first key, as `is_causal=True` does. Shift it by the cached tokens.": slice(
             kept, kept + token - chunk.start + 1
         ),
-        f"{too_few}, and let it see all `window` tokens.": slice(oldest + 1, token + 1),
+        f"{too_few}, and keep the last `window - 1`, or all if there are fewer.": slice(
+            oldest + 1, token + 1
+        ),
         f"{too_few}.": slice(max(oldest, chunk.stop - window), token + 1),
     }
     mistakes = {text: _attend(query, k[:, span], v[:, span]) for text, span in spans.items()}
@@ -254,6 +256,8 @@ def check_serving(attempt: Attempt, stages: int, lengths: list[int], seed: int) 
                 advice = "END belongs to the reply."
             elif text == prompts[request] + expected:
                 advice = "Return the reply alone, without its prompt."
+            elif text == [[token] for token in expected]:
+                advice = "The tokens are right. Keep each as a plain number, with `.item()`."
             raise Wrong(f"Reply {request}: one process gives {expected}; got {text!r:.80}.\n{advice}")
 
 

@@ -149,8 +149,9 @@ def check_overlap(
     links = [_link_is_done(trace, seconds, rank, "BW") for rank in range(stages)]
     longest = max(sum(seconds[stage] for stage in {e.action.stage for e in row}) for row in trace.rows)
     mistakes = {
-        "That has no overlap, or sends the chunks in the order of their numbers. The first to be complete "
-        "can leave while the rank is still working.": trace.makespan + longest,
+        "That has no overlap, or sends the chunks in a wrong order, such as the order of their "
+        "numbers. The first to be complete can leave while the rank is still working.": trace.makespan
+        + longest,
         "A rank has one link, so its chunks' transfers wait for each other.": max(
             _link_is_done(trace, seconds, rank, "BW", queues=False) for rank in range(stages)
         ),
