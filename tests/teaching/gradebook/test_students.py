@@ -4,6 +4,7 @@ import os
 import subprocess
 from datetime import date
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from made_up_class import CANVAS, PLAIN, WORKSHEET, grade, lab, table, zipped
@@ -366,6 +367,12 @@ def test_a_year_is_an_id_only_where_it_can_be_no_date(name, owner):
     marked = [row["id"].replace(year, "YEAR") for row in table() if row["total"]]
     assert marked == ([owner] if owner else [])
     assert any("may be a year" in row["notes"] for row in table()) == (owner is None)
+
+
+def test_a_regrade_years_later_takes_no_date_for_an_id(monkeypatch):
+    monkeypatch.setattr("bubblelab.teaching.roster.matching.date", Mock(today=lambda: date(2033, 1, 1)))
+    grade({"lab3 2027-01-04.ipynb": lab(11)}, roster="name,id\nStudent A,s001\nStudent B,2027\n")
+    assert [row["id"] for row in table() if row["total"]] == []
 
 
 def test_a_renamed_notebook_leaves_its_wrong_owner_the_mark_of_their_own():

@@ -8,6 +8,7 @@ from datetime import date
 from .students import Student, spellings, squeezed, words
 
 SHORTEST_PART = 3  # a shorter ID inside a longer name is chance: the 3 of "lab 3"
+FIRST_YEAR = 2026  # of this course. Past years stay in doubt, or a later regrade would take a date for an ID
 SUFFIX = re.compile(r"\.(ipynb|zip|py)$")
 Students = tuple[Student, ...]
 
@@ -63,7 +64,7 @@ class Directory:
 def years_in(text: str) -> set[str]:
     """Words that may date the work, as in "lab3 fall 2027", and so are no ID. In "lab3_2027" it is one."""
     parts = words(SUFFIX.sub("", text))
-    years = {str(date.today().year + offset) for offset in (-1, 0, 1)}.intersection(parts)
+    years = set(map(str, range(FIRST_YEAR, date.today().year + 2))).intersection(parts)
     is_plain = re.fullmatch(r"(lab ?\d+|project)?", " ".join(part for part in parts if part not in years))
     return set() if is_plain and len(years) == 1 else years
 
