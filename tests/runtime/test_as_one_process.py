@@ -1,6 +1,7 @@
 """Accumulation, 16-bit sums, random state, changes between calls, and the caller's settings."""
 
 import copy
+import gc
 import importlib
 import pickle
 import sys
@@ -168,7 +169,9 @@ def test_a_change_that_would_undo_training_stops_and_loading_weights_does_not():
         model[1][0] = nn.Linear(5, 5)
         with pytest.raises(bl.MismatchError, match="new Pipeline"):
             pipeline.step(x, x)
-    pipeline.state_dict()  # until then, hooks notice a save of the outdated model
+    model.load_state_dict(pipeline.state_dict())  # until then, hooks notice a save of the outdated model
+    del pipeline
+    gc.collect()
     assert not any(module._load_state_dict_post_hooks for module in model.modules())
 
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import warnings
 import weakref
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 import pytest
@@ -264,6 +264,41 @@ def test_weights_that_were_taken_halfway_do_not_excuse_saving_the_model_at_the_e
     assert_close({name: x for file in snapshots() for name, x in torch.load(file).items()}, expected)
 
 
+@pytest.mark.parametrize("ending", ["a look inside the block", "a look after it", "an interrupt"])
+def test_only_a_load_excuses_saving_the_model(ending, snapshots):
+    model = new_model()
+    expected = trained(model, 0.1)
+    with suppress(KeyboardInterrupt), pipeline_of(model, 0.1) as pipeline:
+        pipeline.step(*BATCH)
+        if ending == "a look inside the block":
+            pipeline.state_dict()
+        elif ending == "an interrupt":
+            raise KeyboardInterrupt
+    if ending == "a look after it":
+        pipeline.state_dict()
+    with pytest.warns(UserWarning, match="without the training"):
+        model.state_dict()
+    del pipeline, model
+    gc.collect()
+    assert_close({name: x for file in snapshots() for name, x in torch.load(file).items()}, expected)
+
+
+@pytest.mark.parametrize("pipeline_goes_first", [False, True])
+def test_a_model_that_has_been_loaded_keeps_no_snapshot_and_no_hook(pipeline_goes_first, snapshots):
+    model = new_model()
+    with pipeline_of(model, 0.1) as pipeline:
+        pipeline.step(*BATCH)
+    weights = pipeline.state_dict()
+    if not pipeline_goes_first:
+        model.load_state_dict(weights)
+    del pipeline
+    gc.collect()
+    if pipeline_goes_first:
+        model.load_state_dict(weights)
+    assert not snapshots()
+    assert b"nullcontext" not in pickle.dumps(model)
+
+
 def test_a_pipeline_that_is_dropped_unclosed_keeps_the_run_for_whoever_saves_the_model(snapshots):
     model = new_model()
     expected = trained(model, 0.1)
@@ -388,6 +423,24 @@ def test_a_copy_of_the_untrained_model_is_still_known_when_the_last_weights_have
         best.state_dict()
 
 
+@pytest.mark.parametrize("use", ["trained in one process", "frozen", "merged"])
+def test_a_copy_is_doubted_unless_it_has_gone_its_own_way(use, snapshots):
+    model = nn.Sequential(*new_model(), nn.Tanh())
+    model[0].requires_grad_(False)
+    with pipeline_of(model, 0.1) as pipeline:
+        pipeline.step(*BATCH)
+    twin = copy.deepcopy(model)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if use == "trained in one process":
+            assert_close(trained(twin, 0.1), pipeline.state_dict())
+        elif use == "frozen":
+            twin.requires_grad_(False).state_dict()
+        else:
+            twin[0].weight.data += twin[1].weight.data
+            twin[0].state_dict()
+    assert bool(caught) == (use != "trained in one process")
+
+
 class Trainer:
     """Its loss brings the last rank a copy of every layer."""
 
@@ -463,16 +516,39 @@ def test_a_sweep_may_resume_each_run_from_one_checkpoint():
         assert_close(run.state_dict(), expected)
 
 
-def test_an_average_of_the_untrained_model_does_not_replace_the_training():
+@pytest.mark.parametrize("then", ["evaluate", "step_scheduler"])
+def test_an_average_of_the_untrained_model_does_not_replace_the_training(then):
     model = new_model()
     expected, average = trained(model, 0.1), torch.optim.swa_utils.AveragedModel(model)
-    with pipeline_of(model, 0.1) as pipeline:
+    optimizer, scheduler = partial(torch.optim.SGD, lr=0.1), torch.optim.lr_scheduler.CosineAnnealingLR
+    options = {"scheduler": partial(scheduler, T_max=4), "manual_scheduler": True}
+    with bl.Pipeline(model, F.mse_loss, SCHEDULE, optimizer, **options) as pipeline:
         pipeline.step(*BATCH)
         average.update_parameters(model)
         model.load_state_dict(average.module.state_dict())
         with pytest.raises(bl.MismatchError, match="untrained weights"):
-            pipeline.evaluate(*BATCH)
+            pipeline.evaluate(*BATCH) if then == "evaluate" else pipeline.step_scheduler()
         assert_close(pipeline.state_dict(), expected)
+
+
+def test_a_run_in_one_process_goes_on_in_a_pipeline_as_the_refusal_says():
+    model = new_model()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        F.mse_loss(model(BATCH[0]), BATCH[1]).backward()
+        optimizer.step()
+
+    step()
+    with bl.Pipeline(copy.deepcopy(model), F.mse_loss, SCHEDULE, torch.optim.Adam) as pipeline:
+        with pytest.raises(ValueError, match="from that optimizer, give") as refusal:
+            pipeline.load_optimizer_state(optimizer.state_dict())
+        remedy = str(refusal.value).split("give ")[-1].removesuffix(".")
+        pipeline.load_optimizer_state(eval(remedy, {"optimizer": optimizer, "model": model}))
+        pipeline.step(*BATCH)
+    step()
+    assert_close(pipeline.state_dict(), model.state_dict())
 
 
 def test_a_lazy_layer_is_loaded_after_the_workers_have_started():

@@ -14,7 +14,7 @@ from .outdated import STALE
 from .sharing import SHARED
 from .workers import Workers
 
-TRAINING_CALLS = ("step", "backward", "update", "load_optimizer_state")
+TRAINING_CALLS = {"step", "backward", "update", "load_optimizer_state"}
 UNTRAINED = (
     "It gives your model the untrained weights that it had, as an average of model.parameters() would, and "
     "the trained ones were never taken. Remedy: average pipeline.state_dict(); to drop the training, call "
@@ -22,9 +22,10 @@ UNTRAINED = (
 )
 
 
-def send_changes(workers: Workers, call: str) -> bool:
+def send_changes(workers: Workers, method: str, arguments: Mapping[str, float | None]) -> bool:
     """Has a layer or the loss changed? Under torchrun, all processes raise or none does."""
     pool = workers.started()
+    call = method + "".join(f" with {key}={value}" for key, value in arguments.items() if value is not None)
     has_resets = workers.originals.resets.pending() or workers.recipes.resets.pending()
     moved = set(workers.originals.generators.moved())
     own = workers.originals.have_changed(), workers.recipes.have_changed(), bool(has_resets), bool(moved)
@@ -32,7 +33,7 @@ def send_changes(workers: Workers, call: str) -> bool:
         any, zip(*require_same_call(pool, call, own))
     )
     if layers_changed:
-        _send_layers(workers, starts_again=call.startswith(TRAINING_CALLS))
+        _send_layers(workers, starts_again=method in TRAINING_CALLS)
     if recipes_changed:
         workers.send_recipes(*same_changes(pool, workers.recipes))
     if any_resets:

@@ -60,8 +60,8 @@ class Outdated:
 
     def would_mislead(self, module: nn.Module) -> bool:
         """A frozen weight is as good as the workers', unless an untrained adapter may be merged into it."""
-        is_trained = any(each.requires_grad for each in module.parameters(recurse=False))
-        return is_trained or module in self.copies or any(map(version_of, self.edits.get(module, [])))
+        is_trained = any(each.requires_grad for each in self.original_of(module).parameters(recurse=False))
+        return is_trained or any(map(version_of, self.edits.get(module, [])))
 
     def is_ahead_of(self, module: nn.Module) -> bool:
         is_outdated = module in self.stale or module in self.copies
@@ -110,6 +110,8 @@ class _Hook:
             _kept_alive[copy] = outdated
             outdated.copies[copy] = ref(original)
             outdated.writes[copy] = 0
+            parameters = self.module().parameters(recurse=False)
+            outdated.edits[copy] = [counter_of(memo.get(id(each), each)) for each in parameters]
         return _Hook(copy, self.note)
 
     def __reduce__(self) -> tuple:
@@ -135,6 +137,7 @@ def _note_load(module: nn.Module) -> None:
         for each in _all:
             each.stale.discard(module)
             each.copies.pop(module, None)
+        _kept_alive.pop(module, None)
 
 
 def _ahead_of(module: Any) -> list[tuple[Outdated, nn.Module]]:

@@ -45,6 +45,11 @@ from .state import gather_grads, gather_optimizer, gather_weights
 from .users_line import warn_user
 from .workers import Workers
 
+LONE_SAMPLE = (
+    "\nA micro-batch here has one sample, whose dimension a squeeze() would remove, and which BatchNorm "
+    "cannot train on. A DataLoader's drop_last=True avoids that."
+)
+
 
 @dataclass(frozen=True)
 class Result:
@@ -290,7 +295,7 @@ class Pipeline(Options, StaysHere):
             dims = batches[0][0].form.dims
             advice = "" if dims in self._good_cuts else _how_it_was_cut(batches[0][0])
             if self._good_cuts and any(len(each.samples) == 1 for each in batches[-1]):
-                advice += "\nA micro-batch here has one sample, whose dimension a squeeze() would remove."
+                advice += LONE_SAMPLE
             if method is Rank.backward and self.optimizer:
                 advice += "\nThe gradients since the last update are dropped."
             if is_training:
@@ -343,21 +348,20 @@ class Pipeline(Options, StaysHere):
     @contextmanager
     def _call(self, name: str, **arguments: float | None) -> Iterator[None]:
         """One call to the workers, which begins with whatever the caller has changed since the last."""
-        name += "".join(f" with {key}={value}" for key, value in arguments.items() if value is not None)
         with self._lock, self._uninterrupted():
             self._workers.sharing.note_use()
             try:
-                self._send_changes(name)
+                self._send_changes(name, arguments)
             except ValueError as refusal:
                 self._refusal = str(refusal)
                 raise
             self._refusal = ""
             yield
 
-    def _send_changes(self, call: str) -> None:
+    def _send_changes(self, name: str, arguments: dict[str, float | None]) -> None:
         if change := self._model.follow_changes():
             raise MismatchError(f"{change} Remedy: load state_dict() into it, and make a new Pipeline.")
-        if send_changes(self._workers, call):
+        if send_changes(self._workers, name, arguments):
             self._predictor = Predictor(self._workers)
 
     @contextmanager

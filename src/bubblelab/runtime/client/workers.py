@@ -127,8 +127,6 @@ class Workers:
 
     def note_given(self) -> None:
         self.snapshots.given = self.updates
-        if self.is_closed:
-            self.outdated.release()
 
     def require_success(self, outcomes: Sequence[Outcome], advice: str = "") -> None:
         failure = first_of(outcome.failure for outcome in outcomes)
@@ -154,10 +152,7 @@ class Workers:
             if self.updates and error is not None:
                 self.snapshots.rescue(pool, self.updates, error)
         finally:
-            if self.is_taken or error is not None:
-                self.outdated.release()
-            else:
-                self.outdated.outlast_the_workers(self.snapshots)
+            self.outdated.outlast_the_workers(self.snapshots)
             self.originals.release()
             self.recipes.release()
             pool.close()

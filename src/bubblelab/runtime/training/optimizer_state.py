@@ -46,7 +46,8 @@ class OptimizerState:
         if not isinstance(state, Mapping) or not all(isinstance(value, Mapping) for value in state.values()):
             raise ValueError(
                 "load_optimizer_state takes what optimizer_state returned: a state for each parameter's "
-                "name. A torch optimizer's state_dict has no names."
+                "name. A torch optimizer's state_dict has no names; from that optimizer, give "
+                "{name: optimizer.state[p] for name, p in model.named_parameters()}."
             )
         found = [getattr(each, "_metadata", None) for each in (state, *state.values())]
         metadata: dict[str, Any] = next(filter(None, found), {})
