@@ -100,6 +100,21 @@ def test_a_failed_group_is_dropped_and_the_weights_outlast_the_block(tmp_path, m
     assert_close(model.state_dict(), expected)
 
 
+@pytest.mark.parametrize(("name", "replicas"), [("1f1b", 1), pytest.param("zb_v", 2, marks=pytest.mark.slow)])
+def test_a_loop_of_steps_runs_to_an_epochs_short_last_batch(name, replicas):
+    layers = mlp(4)
+    full, short, lone = (tuple(torch.randn(2, size, 5)) for size in (8, 3, 1))
+    with bl.Pipeline(layers, F.mse_loss, sized(name), ADAM, replicas=replicas) as pipeline:
+        with pytest.raises(ValueError, match="batch of 3 cannot make .* later batches may be short"):
+            pipeline.step(*short)
+        pipeline.step(*full)
+        pipeline.step(*short)
+        for batch in (full, lone):
+            pipeline.backward(*batch, scale=0.5)
+        pipeline.update()
+        assert_close(pipeline.state_dict(), trained(layers, [[full], [short], [full, lone]]))
+
+
 def test_an_error_in_a_short_last_batch_points_to_its_lone_sample():
     def squeezed(out, y):
         return F.binary_cross_entropy_with_logits(out.squeeze(), y)

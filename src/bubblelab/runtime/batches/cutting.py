@@ -41,7 +41,7 @@ class Cutter:
         if size < self.microbatches and not allow_fewer:
             raise ValueError(
                 f"A batch of {size} cannot make {self.microbatches} micro-batches; "
-                "use a larger batch or a smaller M. Pipeline.fit takes a short batch as it is."
+                "use a larger batch or a smaller M. A pipeline's later batches may be short."
             )
         assert batch.targets
         nothing_is_cut = all(part.dim is None for part in batch.targets.parts)
