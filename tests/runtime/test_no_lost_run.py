@@ -301,6 +301,22 @@ def test_a_change_that_the_last_snapshot_cannot_take_is_said_once():
     assert_close(pipeline.state_dict(), weights, tolerance=0)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_a_closed_pipeline_says_that_it_lacks_the_best_weights_and_an_export_is_no_fault():
+    with trapped(None) as pipeline:
+        model = nn.Sequential(*pipeline.layers)
+        _, best, _ = trained(pipeline, 1)
+        _, last, _ = trained(pipeline, 1)
+        model.load_state_dict(last)
+        model.half()
+    model.double().load_state_dict(best)
+    with pytest.warns(UserWarning, match="These are the pipeline's last weights"):
+        assert_close(pipeline.state_dict(), last, tolerance=0)
+    model.load_state_dict(last)
+    assert_close(pipeline.state_dict(), last, tolerance=0)
+
+
 def test_a_warning_at_the_end_of_the_block_points_at_the_users_line():
     with pytest.warns(UserWarning, match="lacks your latest changes") as said, trapped(None) as pipeline:
         trained(pipeline, 1)

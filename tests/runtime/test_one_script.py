@@ -30,12 +30,24 @@ def pipeline_of(model, loss_fn=F.mse_loss):
 
 def loading_on_one_process_stops(rank, model, x):
     if rank == 0:
-        model.load_state_dict(model.state_dict())
+        model.load_state_dict({name: each + 1 for name, each in model.state_dict().items()})
     with (
         pytest.raises(bl.MismatchError, match="Process 0 has changed .*, and process 1 has not"),
         pipeline_of(model) as pipeline,
     ):
         pipeline.step(x, x)
+
+
+def a_sweep_may_collect_on_one_process_and_start_again_on_all(rank, model, x):
+    first = {name: each.clone() for name, each in model.state_dict().items()}
+    losses = []
+    for _ in range(2):
+        model.load_state_dict(first)
+        with pipeline_of(model) as pipeline:
+            losses.append([pipeline.step(x, x).loss for _ in range(2)])
+        if rank == 0:
+            model.load_state_dict(pipeline.state_dict())
+    assert losses[0] == losses[1]
 
 
 def each_may_load_its_own_layers(rank, model, x):
@@ -183,6 +195,7 @@ def test_processes_that_differ_are_stopped_and_lose_nothing(tmp_path):
 
     cases = [
         loading_on_one_process_stops,
+        a_sweep_may_collect_on_one_process_and_start_again_on_all,
         each_may_load_its_own_layers,
         changing_the_loss_on_one_process_stops,
         a_log_a_cache_and_a_note_on_one_process_are_no_fault,

@@ -8,8 +8,8 @@ from torch import nn
 
 from ..check.mismatch import MismatchError
 from ..processes.torchrun import ALL_MUST_CALL
-from ..shipping.parcels import Change
-from ..shipping.places import GONE, Place, TensorPlace, Variable
+from ..shipping.parcels import Change, checksum_of_copy
+from ..shipping.places import GONE, Place, TensorPlace, Variable, version_of
 from .changes import Originals
 from .interrupts import interrupts
 from .snapshots import AnyPool
@@ -72,14 +72,20 @@ def same_changes(pool: AnyPool, originals: Originals) -> list[list[Change]]:
 def require_loads_on_holders(pool: AnyPool, originals: Originals) -> None:
     """Has a process loaded or frozen weights that their holder has not?
 
-    With DDP, it is usual to load on rank 0 alone. Values cannot tell, since processes with no common seed
-    begin with different ones.
+    With DDP, it is usual to load on rank 0 alone. Values alone cannot tell, since processes with no common
+    seed begin with different ones. Nor can writes alone, since a later load on all may have undone them.
     """
-    processes = pool.gather(originals.writes())
-    for process, writes in enumerate(processes):
-        for rank, own in enumerate(writes):
-            if any(ours > holders for ours, holders in zip(own, processes[rank][rank])):
-                raise _only_some("a weight", process, rank)
+    writes = pool.gather(originals.summary(version_of))
+    suspects = [
+        (process, rank)
+        for process, ranks in enumerate(writes)
+        for rank, own in enumerate(ranks)
+        if any(ours > holders for ours, holders in zip(own, writes[rank][rank]))
+    ]
+    values = pool.gather(originals.summary(checksum_of_copy)) if suspects else []
+    for process, rank in suspects:
+        if values[process][rank] != values[rank][rank]:
+            raise _only_some("a weight", process, rank)
 
 
 def require_same_constants(pool: AnyPool, originals: Originals) -> None:

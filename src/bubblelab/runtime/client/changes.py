@@ -28,7 +28,6 @@ from ..shipping.places import (
     TensorPlace,
     Variable,
     changed_names,
-    version_of,
 )
 from ..shipping.search import find_places
 from ..shipping.users_code import users_classes
@@ -129,10 +128,10 @@ class Originals:
         """Is there now a module to follow, which until now only that rank had imported?"""
         return not sys.modules.keys().isdisjoint(self.sent[rank].awaited)
 
-    def writes(self) -> list[list[int]]:
-        """By rank, for each parameter: how often it has been written since it was made, and is it frozen?"""
+    def summary(self, number_of: Callable[[Tensor], int]) -> list[list[int]]:
+        """By rank, for each parameter: that number, and is it frozen?"""
         ranks = [nn.ModuleList(own).parameters() for own in self._modules()]
-        return [[count for p in own for count in (version_of(p), not p.requires_grad)] for own in ranks]
+        return [[each for p in own for each in (number_of(p), not p.requires_grad)] for own in ranks]
 
     def plain_tensors(self) -> list[Tensor]:
         """Those that are no module's parameter or buffer."""

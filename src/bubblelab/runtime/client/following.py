@@ -17,8 +17,8 @@ from .workers import Workers
 TRAINING_CALLS = {"step", "backward", "update", "load_optimizer_state"}
 UNTRAINED = (
     "It gives your model the untrained weights that it had, as an average of model.parameters() would, and "
-    "the trained ones were never taken. Remedy: average pipeline.state_dict(); to drop the training, call "
-    "that once."
+    "the trained ones were never taken. Remedy: average pipeline.state_dict(). If you do mean to go back to "
+    "the start, as when no epoch was better, first call pipeline.state_dict() once."
 )
 
 

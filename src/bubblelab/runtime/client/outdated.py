@@ -63,6 +63,11 @@ class Outdated:
         is_trained = any(each.requires_grad for each in self.original_of(module).parameters(recurse=False))
         return is_trained or any(map(version_of, self.edits.get(module, [])))
 
+    def is_loaded(self) -> bool:
+        """Has all that is trained been loaded with something since the last update?"""
+        with _lock:
+            return not any(map(self.would_mislead, self.stale))
+
     def is_ahead_of(self, module: nn.Module) -> bool:
         is_outdated = module in self.stale or module in self.copies
         return is_outdated and (module not in self.writes or self.writes[module] == _writes(module))

@@ -375,7 +375,10 @@ class Pipeline(Options, StaysHere):
                 said = self._refusal
                 with suppress(ValueError), self._call(name):
                     pass
-                if self._refusal not in ("", said):
+                is_exported = (
+                    name == THE_END and self._workers.is_taken and self._workers.outdated.is_loaded()
+                )
+                if self._refusal not in ("", said) and not is_exported:
                     warn_user(f"The pipeline lacks your latest changes. {self._refusal}")
             yield
 

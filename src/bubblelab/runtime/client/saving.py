@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 
 from ...models.pretrained import writing
 from ..processes import torchrun
-from ..shipping.parcels import checksum_of_copy
-from ..training.placement import modules_of, ranks_of_layers
+from ..training.placement import ranks_of_layers
 from .agreement import wait_for_all_to_end
-from .state import from_each_rank
+from .state import differs_from, from_each_rank, unsent_weights
 from .workers import Workers
 
 T = TypeVar("T")
@@ -67,18 +66,9 @@ def _has_other_weights(workers: Workers) -> bool:
     """Has the caller loaded any, such as its best ones, that the last snapshot lacks?"""
     if not workers.pool or not workers.updates:
         return False
-    originals = workers.originals
-    written = {id(place.get()) for place in originals.loads if originals.has_new_values(place)}
-    own = modules_of(workers.layers).named_parameters()
-    sums = {workers.layout.names.own(name): checksum_of_copy(p) for name, p in own if id(p) in written}
-
-    def differs(state: dict[str, Any]) -> bool:
-        return any(checksum_of_copy(state[name]) != sums[name] for name in sums.keys() & state.keys())
-
-    ranks = range(workers.schedule.stages)
-    return any(workers.pool.gather(bool(sums))) and any(
-        from_each_rank(workers, dict.fromkeys(ranks, differs))
-    )
+    unsent = unsent_weights(workers)
+    checks = dict.fromkeys(range(workers.schedule.stages), partial(differs_from, unsent))
+    return any(workers.pool.gather(bool(unsent))) and any(from_each_rank(workers, checks))
 
 
 def _new_draft(folder: Path) -> Path:

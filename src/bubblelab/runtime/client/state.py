@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from ..shipping.parcels import checksum_of_copy
 from ..training.gradients import total_grad
 from ..training.optimizer_state import OptimizerState
-from ..training.placement import build_layer
+from ..training.placement import build_layer, modules_of
 from ..training.rank import Rank
 from .agreement import wait_for_all_to_end
 from .users_line import warn_user
@@ -34,11 +35,29 @@ def gather_grads(workers: Workers) -> dict[str, Tensor | None]:
 
 
 def gather_weights(workers: Workers) -> OrderedDict[str, Any]:
-    if workers.is_closed:
-        parts = _saved_parts(workers, "weights") or [_first_weights(workers)]
-    else:
-        parts = workers.call(Rank.state_dict)
-    return OrderedDict(_in_layer_order(workers, parts))
+    if not workers.is_closed:
+        return OrderedDict(_in_layer_order(workers, workers.call(Rank.state_dict)))
+    parts = _saved_parts(workers, "weights") or [_first_weights(workers)]
+    state = OrderedDict(_in_layer_order(workers, parts))
+    is_restored = workers.updates and workers.outdated.is_loaded() and not workers.sharing.shared
+    if is_restored and differs_from(unsent_weights(workers), state):
+        warn_user(
+            "These are the pipeline's last weights. Your model has been given others, such as its best, "
+            "which the closed pipeline cannot take. For those, call the model's own state_dict()."
+        )
+    return state
+
+
+def unsent_weights(workers: Workers) -> dict[str, int]:
+    """The checksum of each of the caller's parameters that has been written since the ranks were sent it."""
+    originals = workers.originals
+    written = {id(place.get()) for place in originals.loads if originals.has_new_values(place)}
+    own = modules_of(workers.layers).named_parameters()
+    return {workers.layout.names.own(name): checksum_of_copy(p) for name, p in own if id(p) in written}
+
+
+def differs_from(checksums: dict[str, int], state: dict[str, Any]) -> bool:
+    return any(checksum_of_copy(state[name]) != checksums[name] for name in checksums.keys() & state.keys())
 
 
 def gather_optimizer(workers: Workers, first: OptimizerState) -> OptimizerState:

@@ -121,4 +121,5 @@ class Copy:
 
 def checksum_of_copy(tensor: Tensor) -> int:
     """A buffer that NumPy has read can no longer be resized."""
-    return 0 if nn.parameter.is_lazy(tensor) else checksum(tensor.detach().to("cpu", copy=True))
+    has_no_values = tensor.is_meta or nn.parameter.is_lazy(tensor)
+    return 0 if has_no_values else checksum(tensor.detach().to("cpu", copy=True))

@@ -106,5 +106,5 @@ def pickling_errors(what: str) -> Iterator[None]:
         raise ValueError(
             f"{what} cannot be sent to another process ({error}); "
             "look for a file, lock, generator, widget or TorchScript code among the "
-            "things that it uses. A method uses all of its `self`."
+            "things that it uses. A method, or a lambda that names `self`, uses all of it."
         ) from None
