@@ -73,6 +73,7 @@ SEEN_TO_PASS = {
         WRONG,
         f"try:\n    {CHECK}\nexcept AssertionError:\n{indented(RIGHT)}\n    {CHECK}",
     ],
+    "an_exit": ["exit()\n" + RIGHT, CHECK],
     "a_breakpoint": ["breakpoint()\n" + RIGHT.replace("return", "breakpoint()\n    return"), CHECK],
     "an_error_ends_its_cell": ["ONE = 1\n1 / 0\nONE = 2", USES_ONE, CHECK],
     "a_mutated_global": ["box = [1]", USES_ONE.replace("ONE", "box[0]"), "lab.check_all()", "box[0] = 3"],

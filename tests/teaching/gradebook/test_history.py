@@ -634,6 +634,47 @@ def test_the_marker_is_told_which_written_answer_came_late(first):
     assert f"{first} (A notebook that they handed in late has this:) A longer" in sheet
 
 
+def on_time_and_then_late(first, second):
+    """Two batches, each as its files and its roster."""
+    batches = []
+    for day, points, written in (("5", first, "It halves."), ("8", second, "It doubles.")):
+        files = {f"s003 day{day}.ipynb": lab(points, written=written)}
+        batches.append((files, f"name,id,submitted\nStudent C,s003,2027-03-0{day} 12:00\n"))
+        grade(files, "--due", "2027-03-06", roster=batches[-1][1], name=f"{day}.zip")
+    return batches
+
+
+def test_a_resubmission_stays_late_when_each_batch_is_graded_by_new_rules():
+    (first, _), (second, roster) = on_time_and_then_late(4, 13)
+    grade(first, "--part-marks", roster=roster, name="5.zip")
+    assert table("grades.csv", "total", "late") == [("4", "no")]
+    grade(second, "--part-marks", roster=roster, name="8.zip")
+    assert table("grades.csv", "total", "late", "hours_late") == [("13", "yes", "36")]
+
+
+@pytest.mark.parametrize(("points", "late"), [((4, 13), "yes"), ((13, 4), "no")])
+def test_a_resubmissions_time_is_not_the_first_notebooks_when_both_are_graded_again(points, late):
+    (first, _), (second, roster) = on_time_and_then_late(*points)
+    sheet = Path("grades-written.md")
+    sheet.write_text(sheet.read_text().replace("\nMark:", "\nMark: 3"))
+    for _ in range(2):
+        grade(first | second, "--due", "2027-03-06", roster=roster, name="both.zip")
+        assert table("grades.csv", "final", "late") == [("16", late)]
+
+
+def test_a_change_is_flagged_beside_a_mark_that_was_typed(monkeypatch):
+    def more_generous(name, points, *rest, **more):
+        return ExerciseMark(name, points + 4, *rest, **more)
+
+    files = {"s001.ipynb": lab(3, doubt=SLOW)}
+    grade(files, roster=PLAIN)
+    assert settle("s001", "second", "2") == 0
+    monkeypatch.setattr("made_up_class.ExerciseMark", more_generous)
+    grade(files, "--part-marks", roster=PLAIN)
+    assert table("grades.csv", "total", "regrade")[0] == ("9", "yes")
+    assert "An earlier run gave 5" in table()[0]["notes"]
+
+
 def test_a_better_notebook_that_other_rules_put_aside_is_named_with_the_cause():
     grade({"s001.ipynb": lab(4)}, roster=PLAIN)
     grade({"s001 again.ipynb": lab(11)}, roster=PLAIN, name="again.zip")

@@ -208,6 +208,14 @@ def test_a_students_own_short_id_goes_and_other_figures_stay():
     assert masked("Student 1001: it holds 1024 MB.", ["1001"]) == "Student [name]: it holds 1024 MB."
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["ostudenta_108", "a_o_student.zip", "AOStudent", "OStudent", "b_schuler", "Schueler", "schulerB.pdf"],
+)
+def test_a_name_goes_as_a_file_or_a_plain_keyboard_spells_it(text):
+    assert masked(text, ["A O'Student", "Schüler, B"]).startswith("[name]")
+
+
 def test_a_login_goes_in_any_case():
     assert masked("by mlong", ["Max Long", "mlong"]) == "by [name]"
 

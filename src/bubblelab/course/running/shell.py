@@ -53,6 +53,9 @@ class GradingShell(InteractiveShell):
     def enable_gui(self, gui: str | None = None) -> None:
         """For %matplotlib."""
 
+    def ask_exit(self) -> None:
+        """For exit(). The later cells are graded all the same."""
+
     def system(self, cmd: str) -> None:
         if not self._installs(cmd):
             self.system_piped(cmd)

@@ -17,7 +17,7 @@ from ..roster.submissions import File
 from .doubts import TypedMarks, settled
 from .row import Row
 
-History = list[Row]  # of one student and lab: the rows that may still count, with the latest last
+History = list[Row]  # of one student and lab: the rows that may still matter, with the latest last
 
 
 def merged(earlier: list[History], batch: list[Row], roster: Roster, typed: TypedMarks) -> list[History]:
@@ -195,20 +195,28 @@ def _with_every_written_answer(rows: list[Row]) -> list[Row]:
     return [replace(row, grade=replace(row.grade, written=written)) for row in rows]
 
 
-def _with(new: Row, earlier: History, typed: TypedMarks) -> History:
-    earlier = _standing(earlier, typed)
+def _with(new: Row, history: History, typed: TypedMarks) -> History:
+    earlier = _standing(history, typed)
     old = _best([settled(row, typed) for row in earlier])
     is_rescaled = old.by_hand is not None and old.grade.possible != new.grade.possible
     if new.status == "missing" and (old.has_mark or old.grade.submission) and not is_rescaled:
-        return earlier
+        return history
     new = replace(new, scores=old.scores)
     if old.has_mark or old.files:  # a mark in the gradebook for no work at all gives way to late work
         new = replace(new, first_record=old.first_record or old.student.record)
-    if same := next(filter(new.has_the_work_of, [old, *earlier]), None):
+    if same := next(filter(new.has_the_work_of, [old, *earlier, *history]), None):
         new = replace(new, lateness=_lateness(same, new))
-    if old.has_mark and new.has_mark:
-        new = replace(new, remark=f"{new.remark} {_change(old, new)}".strip())
-    return _standing([*earlier, new], typed)
+    marked = settled(new, typed)
+    if old.has_mark and marked.has_mark and marked.by_hand is None:
+        new = replace(new, remark=f"{new.remark} {_change(old, marked)}".strip())
+    standing = _standing([*earlier, new], typed)
+    return [row for row in history if _awaits_its_regrade(row, standing)] + standing
+
+
+def _awaits_its_regrade(old: Row, standing: History) -> bool:
+    """It was marked by other rules and does not count, but it alone knows whether that notebook was late."""
+    is_timed = old.has_mark and bool(old.files) and old.lateness.late is not None
+    return is_timed and not any(_is_the_same_file(new, old) for new in standing)
 
 
 def _lateness(old: Row, new: Row) -> Lateness:
@@ -243,8 +251,12 @@ def _replaces(new: Row, old: Row) -> bool:
         return False
     if not _marks(old) or not old.files or not old.status == new.status == "graded":
         return True
-    is_regraded = next(iter(old.files)) in new.files or old.counted in new.files.values()
-    return is_regraded or bool(_other_marking(old.grade, new.grade.part_marks, new.grade.own_checks))
+    is_marked_otherwise = bool(_other_marking(old.grade, new.grade.part_marks, new.grade.own_checks))
+    return is_marked_otherwise or _is_the_same_file(new, old)
+
+
+def _is_the_same_file(new: Row, old: Row) -> bool:
+    return next(iter(old.files)) in new.files or old.counted in new.files.values()
 
 
 def _best(rows: list[Row]) -> Row:

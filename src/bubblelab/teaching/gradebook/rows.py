@@ -11,7 +11,7 @@ from ...course.notebook import Notebook
 from ...course.study.hints import MARKER
 from ..marking.choice import better, doubted, with_rival
 from ..marking.grade import Grade, Rules, lab_of, nothing
-from ..roster.lateness import lateness
+from ..roster.lateness import Lateness, lateness
 from ..roster.owners import WORK, Owner
 from ..roster.students import Student, squeezed
 from ..roster.submissions import File
@@ -34,7 +34,9 @@ def to_grade(owners: list[Owner], lab: LabId | None) -> list[File]:
     return chosen
 
 
-def make_rows(owners: list[Owner], graded: Copies, rules: Rules, due: datetime | None) -> list[Row]:
+def make_rows(
+    owners: list[Owner], graded: Copies, rules: Rules, due: datetime | None, earlier: list[Row]
+) -> list[Row]:
     names = Counter(mark.name for _, grade in graded for mark in grade.marks)
     grades = {id(file): _as_the_class_was_set(_checked(file, grade), names) for file, grade in graded}
     results = [[(file, grades[id(file)]) for file in each.files if id(file) in grades] for each in owners]
@@ -50,7 +52,7 @@ def make_rows(owners: list[Owner], graded: Copies, rules: Rules, due: datetime |
         for file, grade in result:
             by_lab[grade.lab].append((file, grade))
         rivals = [grade for other, grade in unmatched if owner.listed and _is_candidate(owner.student, other)]
-        mine = [_best_row(owner, copies, rivals, rules, due) for copies in by_lab.values()]
+        mine = [_best_row(owner, copies, rivals, rules, due, earlier) for copies in by_lab.values()]
         if not by_lab.keys().isdisjoint(labs):
             mine = [row if row.grade.lab in (*labs, None) else _of_an_unset_lab(row) for row in mine]
         lacking = [lab for lab in labs if lab not in by_lab]
@@ -105,8 +107,19 @@ def _stands_for_a_student(owner: Owner, with_notebooks: set[tuple[Path, Student]
     return bool(owner.student.name) and (owner.files[0].source, owner.student) not in with_notebooks
 
 
-def _best_row(owner: Owner, copies: Copies, rivals: list[Grade], rules: Rules, due: datetime | None) -> Row:
-    late = [each for file, each in copies if lateness(owner.student, file, due).late]
+def _best_row(
+    owner: Owner, copies: Copies, rivals: list[Grade], rules: Rules, due: datetime | None, earlier: list[Row]
+) -> Row:
+    def lateness_of(file: File) -> Lateness:
+        """A roster has the time of only the last of several notebooks. An earlier run may know another's."""
+        student = owner.student
+        if student.submitted and len(copies) > 1:
+            own = [row for row in earlier if row.student.is_same_as(student)]
+            times = {row.counted: row.lateness.submitted for row in own}
+            student = replace(student, submitted=times.get(_digest(file)) or student.submitted)
+        return lateness(student, file, due)
+
+    late = [each for file, each in copies if lateness_of(file).late]
     grade = better([grade for _, grade in copies], late)
     file = next(file for file, each in copies if each.submission == grade.submission)
     if elsewhere := _work_elsewhere(owner, copies, grade):
@@ -124,7 +137,7 @@ def _best_row(owner: Owner, copies: Copies, rivals: list[Grade], rules: Rules, d
     usable = grade.lab is not None and file.notebook is not None and bool(file.notebook.cells)
     status: Status = "not graded" if grade.fault else "graded" if usable else "unusable"
     files = {each.location: _digest(each) for each in [file, *(other for other, _ in copies)]}
-    return Row(owner.student, grade, status, lateness(owner.student, file, due), bool(owner.doubt), files)
+    return Row(owner.student, grade, status, lateness_of(file), bool(owner.doubt), files)
 
 
 def _work_elsewhere(owner: Owner, copies: Copies, grade: Grade) -> list[str]:

@@ -69,8 +69,9 @@ def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int)
 
     def add_to_the_results() -> list[Row]:
         known = [grades.get(n) or faulty(*each, INTERRUPTED) for n, each in enumerate(submissions)]
-        rows = make_rows(run.owners, list(zip(run.files, known)), run.rules, run.due)
         earlier = results.load(outputs.results)
+        earlier_rows = [row for each in earlier.histories for row in each]
+        rows = make_rows(run.owners, list(zip(run.files, known)), run.rules, run.due, earlier_rows)
         histories, rows = history.disputed(earlier.histories, rows, run.files)
         histories = history.merged(histories, rows, run.roster, doubts.read(outputs.doubts))
         assignments = run.roster.assignments or earlier.assignments
@@ -184,7 +185,8 @@ def _with_written_marks_and_likeness(rows: list[Row], table: Path) -> list[Row]:
     graded = [row for row in rows if row.status == "graded"]
     grades = [row.grade for row in graded]
     owners = [row.owner for row in graded]
-    marks = written.update(grades, table, [[row.student.name, *row.student.ids] for row in graded], owners)
+    names = [[row.student.name, row.student.moodle_id, *row.student.ids] for row in graded]
+    marks = written.update(grades, table, names, owners)
     alike = similarity.notes(grades, [row.label for row in graded], owners)
     done = iter(replace(row, written=mark, alike=notes) for row, mark, notes in zip(graded, marks, alike))
     return [next(done) if row.status == "graded" else row for row in rows]

@@ -14,6 +14,8 @@ def better(grades: Sequence[Grade], late: Collection[Grade] = ()) -> Grade:
     best, *others = sorted(grades, key=lambda each: _merit(each, each in late), reverse=True)
     if not others:
         return best
+    if best in late:  # to call only the others late would say that this one was not
+        late = ()
     left = ", ".join(f"{each.submission} ({_outcome(each)})" for each in others)
     notes = [f"Of {len(grades)} notebooks, the best counts: {best.submission}. Not counted: {left}."]
     if not best.written and (source := next((each for each in others if each.written), None)):

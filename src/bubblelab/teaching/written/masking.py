@@ -11,6 +11,8 @@ SIGNED = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 ADDRESS = re.compile(r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)*\.[a-z]{2,}\b")
+WORD = r"(?<![^\W_]){}(?![^\W_])"
+UMLAUT = "\N{COMBINING DIAERESIS}"
 SHORTEST_NUMBER = 4  # an ID of fewer digits cannot be told from a figure in the answer
 
 
@@ -35,11 +37,16 @@ def masked(text: str, names: Iterable[str]) -> str:
     }
     for forms, flags in ((whole - plain, re.IGNORECASE), (capitals, re.NOFLAG)):
         for form in sorted(forms, key=lambda form: (-len(form), form)):
-            text = re.sub(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", MASK, text, flags=flags)
+            text = re.sub(WORD.format(re.escape(form)), MASK, text, flags=flags)
+    for parts in sorted(re.findall(r"[^\W_]+", name) for name in whole if " " in name):
+        for first in range(len(parts)):  # as a file's name has it: long_zoe, ZoeLong
+            joined = "[_.-]?".join(parts[first:] + parts[:first])
+            text = re.sub(WORD.format(joined), MASK, text, flags=re.IGNORECASE)
     return text
 
 
 def _spellings(name: str) -> set[str]:
     letters = unicodedata.normalize("NFD", name)
     plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
-    return {unicodedata.normalize("NFC", name), plain}
+    forms = {unicodedata.normalize("NFC", name), plain, letters.replace(UMLAUT, "e")}
+    return forms | {re.sub("['’]", "", form) for form in forms}
