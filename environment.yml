@@ -9,6 +9,7 @@ dependencies:
   - pytorch-cpu>=2.10,<2.17
   - anywidget>=0.9.18
   - cloudpickle>=3.0
+  - filelock>=3.13
   - ipywidgets>=7.7.1
   - jupyterlab>=4.2
   - lazy-loader>=0.4

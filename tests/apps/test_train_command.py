@@ -51,6 +51,14 @@ def test_a_run_resumes_under_other_splits(unbroken, tmp_path):
     assert (tmp_path / "loss.png").stat().st_size > 5000
 
 
+def test_a_second_run_may_not_save_over_one_that_is_under_way(tmp_path, capsys):
+    path = tmp_path / "run.pt"
+    with checkpoint.reserved(path):
+        assert main(train(path, "-S", "1", steps=1)) != 0
+    assert "Another run is using" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
 @pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_losses(unbroken, tmp_path):
     path, rng = tmp_path / "run.pt", random.Random(0)

@@ -105,7 +105,7 @@ def test_a_loop_of_steps_runs_to_an_epochs_short_last_batch(name, replicas):
     layers = mlp(4)
     full, short, lone = (tuple(torch.randn(2, size, 5)) for size in (8, 3, 1))
     with bl.Pipeline(layers, F.mse_loss, sized(name), ADAM, replicas=replicas) as pipeline:
-        with pytest.raises(ValueError, match="batch of 3 cannot make .* later batches may be short"):
+        with pytest.raises(ValueError, match="batch of 3 cannot make"):
             pipeline.step(*short)
         pipeline.step(*full)
         pipeline.step(*short)

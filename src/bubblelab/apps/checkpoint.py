@@ -1,11 +1,14 @@
 """The file in which `bubblelab train` keeps a run. docs/reference/formats.md describes it."""
 
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 
 from ..files import replacing
 
@@ -33,6 +36,21 @@ class Checkpoint:
     losses: list[float]  # one for each step so far
     model: dict[str, torch.Tensor]
     optimizer: dict[str, dict[str, Any]]
+
+
+@contextmanager
+def reserved(path: Path) -> Iterator[None]:
+    """Two runs at once would replace each other's saves. The lock ends with its process."""
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"Another run is using {path}; give this one its own --checkpoint.") from None
+    try:
+        yield
+    finally:
+        Path(lock.lock_file).unlink(missing_ok=True)
+        lock.release()
 
 
 def save(checkpoint: Checkpoint, path: Path) -> None:

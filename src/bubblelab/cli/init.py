@@ -44,10 +44,10 @@ def run(args: argparse.Namespace) -> None:
     if notice:
         print(notice)
     if write_start_page(folder, notice):
-        print(f"Open the start page with: {command_line(['jupyter', 'lab', folder / START_PAGE])}")
+        print(f"Open the start page with: {command_line([_program('jupyter'), 'lab', folder / START_PAGE])}")
     else:
         print(f"Kept {folder / START_PAGE}, which is not the course's start page; rename it to get one.")
-        print(f"Open the course with: {command_line(['jupyter', 'lab', folder])}")
+        print(f"Open the course with: {command_line([_program('jupyter'), 'lab', folder])}")
 
 
 def _notice(outcome: Outcome, folder: Path) -> str:
@@ -60,10 +60,14 @@ def _notice(outcome: Outcome, folder: Path) -> str:
     if outcome.beside:
         advice = "Keep all of a lab's answers in one of the two."
         return f"{kept}\nThe new versions are beside yours:{_listed(outcome.beside)}\n{advice}"
-    # In a checkout the command is in .venv/bin, which is not on the PATH.
-    program = sys.argv[0] if Path(sys.argv[0]).stem == "bubblelab" else "bubblelab"
-    command = command_line([program, "init", folder, "--beside"])
+    command = command_line([_program("bubblelab"), "init", folder, "--beside"])
     return f"{kept}\nTo get the new versions beside yours, run `{command}`."
+
+
+def _program(name: str) -> str:
+    """In a checkout the commands are in .venv/bin, which is not on the PATH."""
+    own = Path(sys.argv[0])
+    return str(own.with_stem(name)) if own.stem == "bubblelab" and own.with_stem(name).exists() else name
 
 
 def _listed(names: list[str]) -> str:

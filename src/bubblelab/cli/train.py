@@ -4,6 +4,7 @@ Under torchrun, S is the number of processes, divided by --replicas.
 """
 
 import argparse
+from contextlib import nullcontext
 from pathlib import Path
 
 from ..files import read_text, require_writable
@@ -49,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
     require_reports(args)
     require_writable(args.checkpoint)
     text = read_text(args.text) if args.text else None
-    from ..apps import training
+    from ..apps import checkpoint, training
     from ..runtime.client.interrupts import Terminated
     from ..runtime.processes import torchrun
 
@@ -59,15 +60,21 @@ def run(args: argparse.Namespace) -> None:
     schedule = chosen_schedule(args, stages=processes // args.replicas if processes else 4)
     require_backwards(schedule)
     choices = {name: getattr(args, name) for name in (*RECIPE, "bf16") if getattr(args, name) is not None}
-    saved = training.open_run(args.checkpoint, text, choices, args.device)
-    if saved.losses and torchrun.is_lead():
-        print(f"Resuming {args.checkpoint} after step {len(saved.losses)}.", flush=True)
-    try:
-        losses, trace = training.train(
-            saved, args.checkpoint, text, schedule, args.steps, args.every, args.device, args.replicas
-        )
-    except Terminated as error:
-        raise RuntimeError(f"{error} The same command goes on from {args.checkpoint}.") from None
+    goes_on = f"The same command goes on from {args.checkpoint}."
+    with checkpoint.reserved(args.checkpoint) if torchrun.is_lead() else nullcontext():
+        saved = training.open_run(args.checkpoint, text, choices, args.device)
+        if saved.losses and torchrun.is_lead():
+            print(f"Resuming {args.checkpoint} after step {len(saved.losses)}.", flush=True)
+        try:
+            losses, trace = training.train(
+                saved, args.checkpoint, text, schedule, args.steps, args.every, args.device, args.replicas
+            )
+        except Terminated as error:
+            raise RuntimeError(f"{error} {goes_on}") from None
+        except KeyboardInterrupt:
+            if torchrun.is_lead() and args.checkpoint.exists():
+                print(goes_on, flush=True)
+            raise
     if not torchrun.is_lead():
         return
     print(f"After {len(losses)} steps the loss has gone from {losses[0]:.4f} to {losses[-1]:.4f}.")

@@ -1,10 +1,17 @@
 """Imported once by the fork server, which does here what every worker would otherwise pay for."""
 
 import gc
+import multiprocessing
+import signal
 import sys
 from contextlib import suppress
 
 from ..analysis.collector import young_collections_only
+
+is_server = multiprocessing.parent_process() is None  # a spawned worker imports this too, and forks no others
+on_interrupt = signal.getsignal(signal.SIGINT)
+if is_server and on_interrupt is signal.default_int_handler:  # or Ctrl-C prints a traceback from here
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 with young_collections_only():
     import multiprocessing.popen_forkserver
@@ -21,5 +28,6 @@ with suppress(AttributeError):
     torch._dynamo.trace_rules.clear_lru_cache()  # as joining a process group does
 sys.path_importer_cache.clear()  # as worker.py does
 gc.freeze()
-if multiprocessing.parent_process() is None:  # a spawned worker imports this too, and forks no others
+if is_server:
     use_huge_pages()
+    signal.signal(signal.SIGINT, on_interrupt)

@@ -131,7 +131,7 @@ def _read(path: Path) -> TraceData | Recording | RankProfile:
     if path.suffix.lower() in TABLE_SUFFIXES:
         return Recording(path.stem, [parse_table(read_text(path), str(path))])
     if not path.name.lower().endswith(JSON_SUFFIXES):
-        raise ValueError(f"A trace's name must end in .csv, .json or .json.gz; got {path}.")
+        raise ValueError(f"A trace's name must end in .csv, .tsv, .txt, .json or .json.gz; got {path}.")
     document = _read_document(path)
     if is_ours(document):
         return parse_chrome(document, str(path))

@@ -41,7 +41,7 @@ class Cutter:
         if size < self.microbatches and not allow_fewer:
             raise ValueError(
                 f"A batch of {size} cannot make {self.microbatches} micro-batches; "
-                "use a larger batch or a smaller M. A pipeline's later batches may be short."
+                "use a larger batch or a smaller M."
             )
         assert batch.targets
         nothing_is_cut = all(part.dim is None for part in batch.targets.parts)
