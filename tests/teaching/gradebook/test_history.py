@@ -1,6 +1,7 @@
 """Grading again loses no mark, and a doubt is a blank until a person settles it."""
 
 import csv
+import random
 import shutil
 from pathlib import Path
 
@@ -660,6 +661,66 @@ def test_a_resubmissions_time_is_not_the_first_notebooks_when_both_are_graded_ag
     for _ in range(2):
         grade(first | second, "--due", "2027-03-06", roster=roster, name="both.zip")
         assert table("grades.csv", "final", "late") == [("16", late)]
+
+
+def test_a_new_deadline_is_compared_with_each_notebooks_own_time():
+    (first, _), (_, roster) = on_time_and_then_late(13, 4)
+    grade(first, "--due", "2027-03-07", roster=roster, name="5.zip")
+    assert table("grades.csv", "total", "late", "regrade") == [("13", "no", "")]
+    grade(first, "--due", "2027-03-04", roster=roster, name="5.zip")
+    assert table("grades.csv", "total", "late", "hours_late") == [("13", "yes", "12")]
+    assert "which was on time" in table()[0]["notes"]
+
+
+def test_the_punctual_notebook_wins_a_tie_in_a_regrade_with_no_deadline():
+    (first, _), (second, roster) = on_time_and_then_late(9, 9)
+    sheet = Path("grades-written.md")
+    sheet.write_text(sheet.read_text().replace("\nMark:", "\nMark: 3"))
+    grade(second | first, roster=roster, name="both.zip")
+    assert table("grades.csv", "submission", "final", "late") == [("s003 day5.ipynb", "12", "no")]
+
+
+def test_results_of_format_7_know_when_a_notebook_that_no_longer_counts_came():
+    shutil.copy(ROOT / "tests/stored/grades-results-7.json", "grades-results.json")
+    files = {"s003 day8.ipynb": lab(13, written="It doubles.")}
+    grade(files, "--part-marks", roster="name,id\nStudent C,s003\n")
+    assert table("grades.csv", "total", "late", "hours_late") == [("13", "yes", "36")]
+
+
+def test_a_student_who_has_left_stays_masked_when_their_file_is_graded_again():
+    files = {"s001.ipynb": lab(3, written="It halves, says s001."), "s002.ipynb": lab(4)}
+    grade(files, roster=PLAIN)
+    grade(files, roster="name,id\nStudent B,s002\n")
+    assert "s001" not in Path("grades-written.md").read_text()
+    assert table("grades.csv", "id", "total")[0] == ("s001", "3")
+    assert table("grades-moodle.csv", "ID number") == [("s002",)]
+
+
+def test_nobody_is_told_of_their_own_mark_for_the_same_work():
+    better, lesser = {"s001 a.ipynb": lab(9)}, {"s001 b.ipynb": lab(4)}
+    for files, name in (lesser, "b.zip"), (better | lesser, "both.zip"), (lesser, "b.zip"):
+        grade(files, roster=PLAIN, name=name)
+    assert table("grades.csv", "total")[0] == ("9",)
+    assert "same work" not in Path("grades-results.json").read_text()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_order_of_regrades_changes_when_a_notebook_came(seed):
+    rng, due = random.Random(seed), ("--due", "2027-03-06")
+    days = sorted(rng.sample(range(4, 10), 3))
+    points = {day: rng.choice([4, 9]) for day in days}
+    files = {day: {f"s003 day{day}.ipynb": lab(points[day], written=f"Day {day}.")} for day in days}
+    for day in days:
+        roster = f"name,id,submitted\nStudent C,s003,2027-03-0{day} 12:00\n"
+        grade(files[day], *due, roster=roster, name=f"{day}.zip")
+    for _ in range(6):
+        chosen = rng.sample(days, rng.randint(1, 3))
+        options = [*rng.choice([due, ()]), *rng.choice([["--part-marks"], []])]
+        assert main(["grade", *(f"{day}.zip" for day in chosen), "--roster", "roster.csv", *options]) == 0
+        [row] = table()
+        day = int(row["submission"][-7])
+        assert (row["total"], row["late"]) == (str(points[day]), "yes" if day > 6 else "no")
+        assert row["submitted"].startswith(f"2027-03-0{day}")
 
 
 def test_a_change_is_flagged_beside_a_mark_that_was_typed(monkeypatch):

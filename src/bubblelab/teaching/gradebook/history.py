@@ -10,14 +10,14 @@ from ...course.labs import LabId, added, every_exercise
 from ...course.notebook import Notebook
 from ..marking.choice import at_most, better, doubted
 from ..marking.grade import Grade
-from ..roster.lateness import Lateness
+from ..roster.lateness import remembered
 from ..roster.owners import Owner
 from ..roster.roster import Roster
 from ..roster.submissions import File
 from .doubts import TypedMarks, settled
-from .row import Row
+from .row import Row, seen_in
 
-History = list[Row]  # of one student and lab: the rows that may still matter, with the latest last
+History = list[Row]  # of one student and lab: the rows that may still count, with the latest last
 
 
 def merged(earlier: list[History], batch: list[Row], roster: Roster, typed: TypedMarks) -> list[History]:
@@ -31,16 +31,16 @@ def merged(earlier: list[History], batch: list[Row], roster: Roster, typed: Type
         if earlier and row.status == "missing" and row.grade.lab is None:
             continue  # the batch has no lab to be missing
         same = [place for place, history in kept.items() if _is_regraded_by(history[-1], row)]
-        if len(same) == 1 and _is_another_sections(row, kept[same[0]][-1]):
+        if len(same) == 1 and _brings_no_news(row, kept[same[0]][-1]):
             continue
         before = [each for place in same for each in kept.pop(place)]
         changed[min(same, default=end)] = _with(row, before, typed) if before else [row]
     return [history for _, history in sorted((kept | changed).items())]
 
 
-def _is_another_sections(new: Row, old: Row) -> bool:
-    """One download may be graded with each section's roster in turn. Its other files then bring no news."""
-    is_settled = old.has_mark and not old.has_left and new.counted == old.counted
+def _brings_no_news(new: Row, old: Row) -> bool:
+    """Its owner has left, or one download is being graded with each section's roster in turn."""
+    is_settled = old.has_mark and new.counted == old.counted
     is_marked_alike = not _other_marking(old.grade, new.grade.part_marks, new.grade.own_checks)
     return new.unmatched and is_settled and is_marked_alike and new.grade.total == old.grade.total
 
@@ -69,7 +69,7 @@ def disputed(earlier: list[History], batch: list[Row], files: list[File]) -> tup
     gained = [new for new in batch if new.files and not _is_among(new, unflagged)]
     changed = {}
     for new in gained:
-        same = [old for old in lost if old.has_the_work_of(new)]
+        same = [old for old in lost if old.has_the_work_of(new) and _has_another_owner(old, new)]
         gone = [old for old in same if any(_is_gone(Path(path), named_by_hand) for path in old.files)]
         if len(gone or same) > sum(map(new.has_the_work_of, gained)):
             continue  # many had this work, as they have an untouched lab
@@ -81,6 +81,11 @@ def disputed(earlier: list[History], batch: list[Row], files: list[File]) -> tup
             changed[id(new)] = replace(new, remark=f"{same[0].label} has a mark for the same work. {remedy}")
     histories = [[changed.get(id(row), row) for row in history] for history in earlier]
     return histories, [changed.get(id(row), row) for row in batch]
+
+
+def _has_another_owner(old: Row, new: Row) -> bool:
+    """The file of a student who has left matches nobody, and is still theirs."""
+    return not (old.student.is_same_as(new.student) or (old.has_left and new.unmatched))
 
 
 def _is_still_theirs(old: Row, batch: list[Row]) -> bool:
@@ -195,43 +200,32 @@ def _with_every_written_answer(rows: list[Row]) -> list[Row]:
     return [replace(row, grade=replace(row.grade, written=written)) for row in rows]
 
 
-def _with(new: Row, history: History, typed: TypedMarks) -> History:
-    earlier = _standing(history, typed)
+def _with(new: Row, earlier: History, typed: TypedMarks) -> History:
+    earlier = _standing(earlier, typed)
     old = _best([settled(row, typed) for row in earlier])
     is_rescaled = old.by_hand is not None and old.grade.possible != new.grade.possible
     if new.status == "missing" and (old.has_mark or old.grade.submission) and not is_rescaled:
-        return history
-    new = replace(new, scores=old.scores)
+        return earlier
+    new = replace(new, scores=old.scores, seen=seen_in([*earlier, new]))
     if old.has_mark or old.files:  # a mark in the gradebook for no work at all gives way to late work
         new = replace(new, first_record=old.first_record or old.student.record)
-    if same := next(filter(new.has_the_work_of, [old, *earlier, *history]), None):
-        new = replace(new, lateness=_lateness(same, new))
+    if same := next(filter(new.has_the_work_of, [old, *earlier]), None):
+        new = replace(new, lateness=remembered(same.lateness, new.lateness, same.counted == new.counted))
+        new = replace(new, seen=new.seen | {new.counted: new.lateness})
     marked = settled(new, typed)
     if old.has_mark and marked.has_mark and marked.by_hand is None:
         new = replace(new, remark=f"{new.remark} {_change(old, marked)}".strip())
-    standing = _standing([*earlier, new], typed)
-    return [row for row in history if _awaits_its_regrade(row, standing)] + standing
-
-
-def _awaits_its_regrade(old: Row, standing: History) -> bool:
-    """It was marked by other rules and does not count, but it alone knows whether that notebook was late."""
-    is_timed = old.has_mark and bool(old.files) and old.lateness.late is not None
-    return is_timed and not any(_is_the_same_file(new, old) for new in standing)
-
-
-def _lateness(old: Row, new: Row) -> Lateness:
-    """A run with no deadline keeps the hours, and handing a notebook in again does not make it late."""
-    then, now = old.lateness, new.lateness
-    knew_more = now.hours is None and (then.hours is not None or then.late is False)
-    return then if now.late is None or (knew_more and old.counted == new.counted) else now
+    return _standing([*earlier, new], typed)
 
 
 def _change(old: Row, new: Row) -> str:
     if old.by_hand is not None:
         return f"This takes the place of the {old.by_hand:g} that you gave by hand."
-    was_late = ", which was late" if old.lateness.late and not new.lateness.late else ""
-    if new.grade.total != old.grade.total or was_late:
-        earlier = f"An earlier run gave {old.grade.total:g} for {old.grade.submission}{was_late}."
+    timing = ""
+    if old.lateness.late is not None and old.lateness.late != bool(new.lateness.late):
+        timing = ", which was late" if old.lateness.late else ", which was on time"
+    if new.grade.total != old.grade.total or timing:
+        earlier = f"An earlier run gave {old.grade.total:g} for {old.grade.submission}{timing}."
         how = _other_marking(old.grade, new.grade.part_marks, new.grade.own_checks)
         if how and old.counted not in new.files.values():
             return f"{earlier} That was {how}, so it counts only if you grade it again too."
@@ -251,12 +245,8 @@ def _replaces(new: Row, old: Row) -> bool:
         return False
     if not _marks(old) or not old.files or not old.status == new.status == "graded":
         return True
-    is_marked_otherwise = bool(_other_marking(old.grade, new.grade.part_marks, new.grade.own_checks))
-    return is_marked_otherwise or _is_the_same_file(new, old)
-
-
-def _is_the_same_file(new: Row, old: Row) -> bool:
-    return next(iter(old.files)) in new.files or old.counted in new.files.values()
+    is_regraded = next(iter(old.files)) in new.files or old.counted in new.files.values()
+    return is_regraded or bool(_other_marking(old.grade, new.grade.part_marks, new.grade.own_checks))
 
 
 def _best(rows: list[Row]) -> Row:

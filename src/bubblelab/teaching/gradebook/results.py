@@ -19,7 +19,7 @@ from ..roster.students import Student
 from .history import History
 from .row import Row
 
-RESULTS_FORMAT = 6
+RESULTS_FORMAT = 7
 JOURNAL_FORMAT = 1
 NOT_STORED = ("by_hand", "written", "alike")  # a typed mark's only home is the sheet that it is typed into
 
@@ -99,8 +99,11 @@ def _row(entry: dict[str, Any]) -> Row:
         "student": Student(**entry["student"]),
         "grade": _grade(entry["grade"]),
         "lateness": Lateness(**entry["lateness"]),
+        "seen": {digest: Lateness(**each) for digest, each in entry.get("seen", {}).items()},
     }
     row = Row(**{name: value for name, value in (entry | parts).items() if name != "earlier"})
+    if "seen" not in entry and row.files:
+        row = replace(row, seen={row.counted: row.lateness})
     return replace(row, scores=[row.grade.total]) if "scores" not in entry and row.has_mark else row
 
 

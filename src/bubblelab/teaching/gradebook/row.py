@@ -22,6 +22,7 @@ class Row:
     lateness: Lateness = Lateness()
     unmatched: bool = False  # there is a roster, and this is nobody's on it
     files: dict[str, str] = field(default_factory=dict)  # digests by absolute path, the one that counts first
+    seen: dict[str, Lateness] = field(default_factory=dict)  # of each of their notebooks so far, by digest
     remark: str = ""  # for the instructor alone, on how it stands to another run's row
     latest: bool = True  # it is from the last batch
     first_record: dict[str, str] = field(default_factory=dict)  # their line before our latest scores came
@@ -83,6 +84,11 @@ class Row:
         if self.student.id:
             return f"{self.student.name} ({self.student.id})"
         return self.student.name if self.student.record else self.grade.submission or self.student.name
+
+
+def seen_in(rows: Iterable[Row]) -> dict[str, Lateness]:
+    """A later row knows better."""
+    return {digest: lateness for row in rows for digest, lateness in row.seen.items()}
 
 
 def labs_set(handed_in: Iterable[LabId | None]) -> list[LabId]:

@@ -11,12 +11,12 @@ from ...course.notebook import Notebook
 from ...course.study.hints import MARKER
 from ..marking.choice import better, doubted, with_rival
 from ..marking.grade import Grade, Rules, lab_of, nothing
-from ..roster.lateness import Lateness, lateness
+from ..roster.lateness import among_several, lateness
 from ..roster.owners import WORK, Owner
 from ..roster.students import Student, squeezed
 from ..roster.submissions import File
 from ..roster.tables import cell
-from .row import Row, Status, labs_set
+from .row import Row, Status, labs_set, seen_in
 
 Copies = list[tuple[File, Grade]]
 NAMED = 5  # files in one note
@@ -110,16 +110,16 @@ def _stands_for_a_student(owner: Owner, with_notebooks: set[tuple[Path, Student]
 def _best_row(
     owner: Owner, copies: Copies, rivals: list[Grade], rules: Rules, due: datetime | None, earlier: list[Row]
 ) -> Row:
-    def lateness_of(file: File) -> Lateness:
-        """A roster has the time of only the last of several notebooks. An earlier run may know another's."""
-        student = owner.student
-        if student.submitted and len(copies) > 1:
-            own = [row for row in earlier if row.student.is_same_as(student)]
-            times = {row.counted: row.lateness.submitted for row in own}
-            student = replace(student, submitted=times.get(_digest(file)) or student.submitted)
-        return lateness(student, file, due)
-
-    late = [each for file, each in copies if lateness_of(file).late]
+    lab = copies[0][1].lab
+    before = seen_in(row for row in earlier if row.grade.lab == lab and row.student.is_same_as(owner.student))
+    digests = {file.location: _digest(file) for file, _ in copies}
+    if len({*before, *digests.values()}) == 1:  # then the roster's time is its own, even if it has changed
+        before = {}
+    timed = {
+        file.location: among_several(owner.student, file, due, before.get(digests[file.location]))
+        for file, _ in copies
+    }
+    late = [each for file, each in copies if timed[file.location].late]
     grade = better([grade for _, grade in copies], late)
     file = next(file for file, each in copies if each.submission == grade.submission)
     if elsewhere := _work_elsewhere(owner, copies, grade):
@@ -136,8 +136,9 @@ def _best_row(
         grade = doubted(grade, note) if rules.per_student else replace(grade, notes=(*grade.notes, note))
     usable = grade.lab is not None and file.notebook is not None and bool(file.notebook.cells)
     status: Status = "not graded" if grade.fault else "graded" if usable else "unusable"
-    files = {each.location: _digest(each) for each in [file, *(other for other, _ in copies)]}
-    return Row(owner.student, grade, status, lateness_of(file), bool(owner.doubt), files)
+    files = {file.location: digests[file.location]} | digests
+    seen = {digests[place]: timed[place] for place in reversed(files)}  # of two alike, the one that counts
+    return Row(owner.student, grade, status, timed[file.location], bool(owner.doubt), files, seen)
 
 
 def _work_elsewhere(owner: Owner, copies: Copies, grade: Grade) -> list[str]:

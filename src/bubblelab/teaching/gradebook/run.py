@@ -72,7 +72,8 @@ def grade_class(run: Run, journal: results.Journal, outputs: Outputs, jobs: int)
         earlier = results.load(outputs.results)
         earlier_rows = [row for each in earlier.histories for row in each]
         rows = make_rows(run.owners, list(zip(run.files, known)), run.rules, run.due, earlier_rows)
-        histories, rows = history.disputed(earlier.histories, rows, run.files)
+        histories = history.with_roster(earlier.histories, run.roster)
+        histories, rows = history.disputed(histories, rows, run.files)
         histories = history.merged(histories, rows, run.roster, doubts.read(outputs.doubts))
         assignments = run.roster.assignments or earlier.assignments
         results.save(outputs.results, results.Results(histories, assignments, earlier.outputs))

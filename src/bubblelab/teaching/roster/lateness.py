@@ -3,7 +3,8 @@
 import os
 import re
 import subprocess
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import datetime, tzinfo
 
 from .dates import read_time
@@ -57,6 +58,24 @@ def lateness(student: Student, file: File, due: datetime | None) -> Lateness:
     if student.moodle_id and status.startswith("Submitted"):
         return Lateness(bool(re.search(r"\blate\b", status)), submitted=student.submitted)
     return Lateness(submitted=student.submitted)
+
+
+def remembered(then: Lateness, now: Lateness, is_same_work: bool = True) -> Lateness:
+    """A run with no deadline keeps the hours, and handing a notebook in again does not make it late."""
+    knew_more = now.hours is None and (then.hours is not None or then.late is False)
+    return then if now.late is None or (knew_more and is_same_work) else now
+
+
+def among_several(student: Student, file: File, due: datetime | None, then: Lateness | None) -> Lateness:
+    """A roster has the time of a student's last notebook. `then` is what an earlier run knew of this one."""
+    now = lateness(student, file, due)
+    if then is None:
+        return now
+    if due and student.submitted and then.submitted:
+        with suppress(ValueError):  # a run with no deadline did not read the time
+            first = lateness(replace(student, submitted=then.submitted), file, due)
+            return min(first, now, key=lambda each: each.hours or 0)
+    return remembered(then, now)
 
 
 def _last_commit(file: File) -> datetime | None:
