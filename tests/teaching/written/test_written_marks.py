@@ -216,6 +216,10 @@ def test_a_name_goes_as_a_file_or_a_plain_keyboard_spells_it(text):
     assert masked(text, ["A O'Student", "Schüler, B"]).startswith("[name]")
 
 
+def test_a_short_name_is_not_joined_into_a_plain_word():
+    assert masked("It is like li_ke.pdf", ["Li Ke"]) == "It is like [name].pdf"
+
+
 def test_a_login_goes_in_any_case():
     assert masked("by mlong", ["Max Long", "mlong"]) == "by [name]"
 

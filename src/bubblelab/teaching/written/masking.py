@@ -13,6 +13,8 @@ SIGNED = re.compile(
 ADDRESS = re.compile(r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)*\.[a-z]{2,}\b")
 WORD = r"(?<![^\W_]){}(?![^\W_])"
 UMLAUT = "\N{COMBINING DIAERESIS}"
+MOST_PARTS = 8
+SHORTEST_JOINED = 7  # letters. A shorter name may join into a plain word, as Li Ke does.
 SHORTEST_NUMBER = 4  # an ID of fewer digits cannot be told from a figure in the answer
 
 
@@ -38,11 +40,16 @@ def masked(text: str, names: Iterable[str]) -> str:
     for forms, flags in ((whole - plain, re.IGNORECASE), (capitals, re.NOFLAG)):
         for form in sorted(forms, key=lambda form: (-len(form), form)):
             text = re.sub(WORD.format(re.escape(form)), MASK, text, flags=flags)
-    for parts in sorted(re.findall(r"[^\W_]+", name) for name in whole if " " in name):
-        for first in range(len(parts)):  # as a file's name has it: long_zoe, ZoeLong
-            joined = "[_.-]?".join(parts[first:] + parts[:first])
-            text = re.sub(WORD.format(joined), MASK, text, flags=re.IGNORECASE)
+    for pattern in sorted(pattern for name in whole if " " in name for pattern in _joined(name)):
+        text = re.sub(WORD.format(pattern), MASK, text, flags=re.IGNORECASE)
     return text
+
+
+def _joined(name: str) -> list[str]:
+    """Patterns for how a file's name has it: long_zoe, ZoeLong."""
+    parts = re.findall(r"[^\W_]+", name)[:MOST_PARTS]
+    between = "[_.-]?" if len("".join(parts)) >= SHORTEST_JOINED else "[_.-]"
+    return [between.join(parts[first:] + parts[:first]) for first in range(len(parts))]
 
 
 def _spellings(name: str) -> set[str]:
