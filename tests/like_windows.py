@@ -13,7 +13,8 @@ import sys
 from types import SimpleNamespace
 
 # The libraries have their own ways for Windows, which need the real one. So they are loaded first.
-LIBRARIES = "torch matplotlib.pyplot matplotlib.backends.backend_agg anywidget nbformat psutil tqdm.auto"
+LIBRARIES = """torch matplotlib.pyplot matplotlib.backends.backend_agg anywidget filelock nbformat psutil
+    tqdm.auto"""
 MISSING_MODULES = "fcntl resource termios tty pty pwd grp"
 MISSING_FROM_OS = """fork killpg setpgid setsid getpgid getuid register_at_fork sched_getaffinity
     sched_setscheduler getloadavg mkfifo O_ASYNC O_NONBLOCK WNOHANG"""
