@@ -672,6 +672,28 @@ def test_a_new_deadline_is_compared_with_each_notebooks_own_time():
     assert "which was on time" in table()[0]["notes"]
 
 
+def test_a_resubmissions_time_may_be_corrected_to_a_later_one():
+    roster = "name,id,submitted\nStudent C,s003,2027-03-0{} 12:00\n".format
+    due, again = ("--due", "2027-03-06"), {"s003 again.ipynb": lab(13)}
+    grade({"s003.ipynb": lab(4)}, *due, roster=roster(5), name="first.zip")
+    grade(again, *due, roster=roster(5))
+    grade(again, roster=roster(8))
+    assert table("grades.csv", "late", "regrade") == [("no", "yes")]
+    assert "Give --due" in table()[0]["notes"]
+    for day, hours in (8, "36"), (9, "60"):
+        grade(again, *due, roster=roster(day))
+        assert table("grades.csv", "total", "hours_late", "regrade") == [("13", hours, "yes")]
+
+
+def test_a_written_mark_follows_the_work_to_a_corrected_id():
+    work = lab(7, written="It halves.")
+    grade({"s003.ipynb": work, "s001.ipynb": lab(1)}, roster="name,id\nStudent A,s001\nStudent C,s003\n")
+    sheet = Path("grades-written.md")
+    sheet.write_text(sheet.read_text().replace("\nMark:", "\nMark: 2.5"))
+    grade({"s033.ipynb": work, "s001.ipynb": lab(1)}, roster="name,id\nStudent A,s001\nStudent C,s033\n")
+    assert {("s003", ""), ("s033", "9.5")} <= set(table("grades.csv", "id", "final"))
+
+
 def test_the_punctual_notebook_wins_a_tie_in_a_regrade_with_no_deadline():
     (first, _), (second, roster) = on_time_and_then_late(9, 9)
     sheet = Path("grades-written.md")

@@ -10,7 +10,7 @@ from ...course.labs import LabId, added, every_exercise
 from ...course.notebook import Notebook
 from ..marking.choice import at_most, better, doubted
 from ..marking.grade import Grade
-from ..roster.lateness import remembered
+from ..roster.lateness import is_late_in_moodle, last_of, remembered
 from ..roster.owners import Owner
 from ..roster.roster import Roster
 from ..roster.submissions import File
@@ -75,7 +75,7 @@ def disputed(earlier: list[History], batch: list[Row], files: list[File]) -> tup
             continue  # many had this work, as they have an untouched lab
         for old in gone:
             why = f"This work is now {new.label}'s. If this mark was imported, clear it there too."
-            changed[id(old)] = replace(old, grade=doubted(old.grade, why))
+            changed[id(old)] = replace(old, grade=doubted(old.grade, why), status="not graded")
         if same and not gone:
             remedy = "If it is not theirs, move their file or its zip away, and grade this one again."
             changed[id(new)] = replace(new, remark=f"{same[0].label} has a mark for the same work. {remedy}")
@@ -210,12 +210,21 @@ def _with(new: Row, earlier: History, typed: TypedMarks) -> History:
     if old.has_mark or old.files:  # a mark in the gradebook for no work at all gives way to late work
         new = replace(new, first_record=old.first_record or old.student.record)
     if same := next(filter(new.has_the_work_of, [old, *earlier]), None):
-        new = replace(new, lateness=remembered(same.lateness, new.lateness, same.counted == new.counted))
-        new = replace(new, seen=new.seen | {new.counted: new.lateness})
+        new = _with_lateness_of(same, new)
     marked = settled(new, typed)
     if old.has_mark and marked.has_mark and marked.by_hand is None:
         new = replace(new, remark=f"{new.remark} {_change(old, marked)}".strip())
     return _standing([*earlier, new], typed)
+
+
+def _with_lateness_of(old: Row, new: Row) -> Row:
+    kept = remembered(old.lateness, new.lateness, old.counted == new.counted)
+    then, now = ((row.student.submitted, is_late_in_moodle(row.student)) for row in (old, new))
+    is_ignored = kept == old.lateness and kept.late is not None and new.student.submitted and then != now
+    if is_ignored and old.counted == new.counted == last_of(new.seen):
+        remark = "The roster's time or extension has changed, and `late` has not. Give --due for a new time."
+        new = replace(new, remark=f"{new.remark} {remark}".strip())
+    return replace(new, lateness=kept, seen=new.seen | {new.counted: kept})
 
 
 def _change(old: Row, new: Row) -> str:
@@ -224,6 +233,8 @@ def _change(old: Row, new: Row) -> str:
     timing = ""
     if old.lateness.late is not None and old.lateness.late != bool(new.lateness.late):
         timing = ", which was late" if old.lateness.late else ", which was on time"
+    elif old.lateness.hours and new.lateness.hours not in (None, old.lateness.hours):
+        timing = f", which was {old.lateness.hours:g} hours late"
     if new.grade.total != old.grade.total or timing:
         earlier = f"An earlier run gave {old.grade.total:g} for {old.grade.submission}{timing}."
         how = _other_marking(old.grade, new.grade.part_marks, new.grade.own_checks)

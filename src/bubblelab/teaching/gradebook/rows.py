@@ -11,7 +11,7 @@ from ...course.notebook import Notebook
 from ...course.study.hints import MARKER
 from ..marking.choice import better, doubted, with_rival
 from ..marking.grade import Grade, Rules, lab_of, nothing
-from ..roster.lateness import among_several, lateness
+from ..roster.lateness import last_of, lateness, lateness_again
 from ..roster.owners import WORK, Owner
 from ..roster.students import Student, squeezed
 from ..roster.submissions import File
@@ -113,12 +113,11 @@ def _best_row(
     lab = copies[0][1].lab
     before = seen_in(row for row in earlier if row.grade.lab == lab and row.student.is_same_as(owner.student))
     digests = {file.location: _digest(file) for file, _ in copies}
-    if len({*before, *digests.values()}) == 1:  # then the roster's time is its own, even if it has changed
-        before = {}
-    timed = {
-        file.location: among_several(owner.student, file, due, before.get(digests[file.location]))
-        for file, _ in copies
-    }
+    last = last_of(before, due) if before.keys() >= set(digests.values()) else ""
+    timed = {}
+    for file, _ in copies:
+        work = digests[file.location]
+        timed[file.location] = lateness_again(owner.student, file, due, before.get(work), work == last)
     late = [each for file, each in copies if timed[file.location].late]
     grade = better([grade for _, grade in copies], late)
     file = next(file for file, each in copies if each.submission == grade.submission)

@@ -54,9 +54,8 @@ def lateness(student: Student, file: File, due: datetime | None) -> Lateness:
     if due and (when := submitted_at(student, due.tzinfo) or _last_commit(file)):
         hours = max(0, (when - due).total_seconds() / 3600)
         return Lateness(when > due, round(hours, 2), when.isoformat(timespec="seconds"))
-    status = cell(student.record, "status")
-    if student.moodle_id and status.startswith("Submitted"):
-        return Lateness(bool(re.search(r"\blate\b", status)), submitted=student.submitted)
+    if student.moodle_id and cell(student.record, "status").startswith("Submitted"):
+        return Lateness(is_late_in_moodle(student), submitted=student.submitted)
     return Lateness(submitted=student.submitted)
 
 
@@ -66,16 +65,34 @@ def remembered(then: Lateness, now: Lateness, is_same_work: bool = True) -> Late
     return then if now.late is None or (knew_more and is_same_work) else now
 
 
-def among_several(student: Student, file: File, due: datetime | None, then: Lateness | None) -> Lateness:
-    """A roster has the time of a student's last notebook. `then` is what an earlier run knew of this one."""
+def last_of(seen: dict[str, Lateness], due: datetime | None = None) -> str:
+    """The notebook with the latest time; in a tie, the one that was seen later."""
+
+    def seconds(digest: str) -> float:
+        with suppress(ValueError):  # a run with no deadline did not read the time
+            if when := submitted_at(Student(submitted=seen[digest].submitted), due.tzinfo if due else None):
+                return when.timestamp()
+        return 0
+
+    return max(reversed(seen), key=seconds, default="")
+
+
+def lateness_again(
+    student: Student, file: File, due: datetime | None, then: Lateness | None, is_last: bool
+) -> Lateness:
+    """`then` is what an earlier run knew. A roster has the time of only the student's last notebook."""
     now = lateness(student, file, due)
     if then is None:
         return now
-    if due and student.submitted and then.submitted:
-        with suppress(ValueError):  # a run with no deadline did not read the time
+    if due and student.submitted and then.submitted and not is_last:
+        with suppress(ValueError):
             first = lateness(replace(student, submitted=then.submitted), file, due)
             return min(first, now, key=lambda each: each.hours or 0)
     return remembered(then, now)
+
+
+def is_late_in_moodle(student: Student) -> bool:
+    return bool(re.search(r"\blate\b", cell(student.record, "status")))
 
 
 def _last_commit(file: File) -> datetime | None:
