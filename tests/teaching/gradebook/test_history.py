@@ -398,6 +398,26 @@ def test_bringing_in_the_marks_spares_what_a_fresh_export_shows_to_have_changed(
     assert "Nobody on this roster" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "then, now, named",
+    [
+        ('grading",,', 'grading - Graded",9.00,', []),
+        ("Friday, 5 March", "Sunday, 7 March", ["a"]),
+        (" - 2 hours late", " - Extension granted", ["b"]),
+        ('"No submission",,24.00,-', '"Submitted for grading",,24.00,"Sunday, 7 March 2027, 1:00 AM"', ["c"]),
+    ],
+)
+def test_a_fresh_worksheet_names_whose_submission_has_changed(then, now, named, capsys):
+    status = 'b@example.edu,"Submitted for grading'
+    worksheet = WORKSHEET.replace(status, f"{status} - 2 hours late")
+    grade({f"Student A_{n}_assignsubmission_file/lab.ipynb": lab(9) for n in (71, 72)}, roster=worksheet)
+    assert table("grades.csv", "late") == [("no",), ("yes",), ("",)]
+    Path("fresh.csv").write_text(worksheet.replace(then, now))
+    assert main(["grade", "--marks-only", "--roster", "fresh.csv"]) == 0
+    said = capsys.readouterr().out.partition("extension has changed: ")[2].partition("\n")[0]
+    assert [each for each in "abc" if f"({each}@example.edu)" in said] == named
+
+
 def test_a_mark_that_was_changed_in_moodles_gradebook_is_spared(capsys):
     export = (
         "Full name,ID number,Assignment: Lab 3 (Real),Assignment: Lab 30 (Real)\nA,s001,-,1\nB,s002,-,2\n"

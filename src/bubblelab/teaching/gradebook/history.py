@@ -10,7 +10,7 @@ from ...course.labs import LabId, added, every_exercise
 from ...course.notebook import Notebook
 from ..marking.choice import at_most, better, doubted
 from ..marking.grade import Grade
-from ..roster.lateness import is_late_in_moodle, last_of, remembered
+from ..roster.lateness import has_other_timing, last_of, remembered
 from ..roster.owners import Owner
 from ..roster.roster import Roster
 from ..roster.submissions import File
@@ -219,8 +219,8 @@ def _with(new: Row, earlier: History, typed: TypedMarks) -> History:
 
 def _with_lateness_of(old: Row, new: Row) -> Row:
     kept = remembered(old.lateness, new.lateness, old.counted == new.counted)
-    then, now = ((row.student.submitted, is_late_in_moodle(row.student)) for row in (old, new))
-    is_ignored = kept == old.lateness and kept.late is not None and new.student.submitted and then != now
+    is_news = new.student.submitted and has_other_timing(old.student, new.student)
+    is_ignored = is_news and kept == old.lateness and kept.late is not None
     if is_ignored and old.counted == new.counted == last_of(new.seen):
         remark = "The roster's time or extension has changed, and `late` has not. Give --due for a new time."
         new = replace(new, remark=f"{new.remark} {remark}".strip())

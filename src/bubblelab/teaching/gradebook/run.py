@@ -11,6 +11,7 @@ from ...files import replacing
 from ..marking import batch
 from ..marking.grade import Grade, Rules, faulty
 from ..marking.isolation import Isolation
+from ..roster.lateness import has_other_timing
 from ..roster.owners import Owner
 from ..roster.roster import Roster
 from ..roster.submissions import File
@@ -106,6 +107,16 @@ def take_fresh_roster(roster: Roster, outputs: Outputs) -> None:
         )
     assignments = roster.assignments or stored.assignments
     results.save(outputs.results, replace(stored, histories=histories, assignments=assignments))
+    # Only Moodle's worksheet is sure to have the times of the assignment that was graded.
+    listed = {student.moodle_id: student for student in roster.students if student.moodle_id}
+    outdated = [
+        row.label
+        for *_, row in histories
+        if (now := listed.get(row.student.moodle_id)) and has_other_timing(row.student, now)
+    ]
+    if outdated:
+        who = "; ".join(dict.fromkeys(outdated))
+        print(f"Download and grade these again, whose submission or extension has changed: {who}.")
 
 
 def report(outputs: Outputs) -> None:

@@ -95,6 +95,11 @@ def is_late_in_moodle(student: Student) -> bool:
     return bool(re.search(r"\blate\b", cell(student.record, "status")))
 
 
+def has_other_timing(then: Student, now: Student) -> bool:
+    """In two rosters. They have handed in again, or have been given an extension."""
+    return then.submitted != now.submitted or is_late_in_moodle(then) != is_late_in_moodle(now)
+
+
 def _last_commit(file: File) -> datetime | None:
     """Of this file, if it lies in a clone at or below what was given."""
     path = file.source.joinpath(*file.parts[1:])
