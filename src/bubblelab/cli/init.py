@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> None:
         print(f"Their old files are in {folder / REPLACED}.")
     if outcome.edited:
         print(f"Kept these, which you have edited; the course has nothing newer:{_listed(outcome.edited)}")
+    if outcome.unreadable:
+        print(f"Kept these, which cannot be read; rename one to get a new copy:{_listed(outcome.unreadable)}")
     notice = _notice(outcome, folder)
     if notice:
         print(notice)

@@ -92,6 +92,16 @@ def test_with_a_damaged_record_an_old_notebook_is_kept(record, work, publish):
     assert refresh(work) == Outcome(outdated=[NAME])
 
 
+@pytest.mark.parametrize("content", ["", '{"cells": [', "<<<<<<< HEAD"])
+def test_a_damaged_notebook_is_kept_and_not_called_edited(content, work, capsys):
+    (work / NAME).write_text(content)
+    assert refresh(work) == Outcome(unreadable=[NAME])
+    assert main(["init", str(work)]) == 0
+    assert f"cannot be read; rename one to get a new copy:\n- {NAME}" in capsys.readouterr().out
+    assert (work / NAME).rename(work / "damaged.txt").read_text() == content
+    assert refresh(work) == Outcome(copied=[NAME])
+
+
 def test_a_newer_record_is_left_alone(work):
     (work / RECORD).write_text('{"version": 2}')
     with pytest.raises(ValueError, match="newer bubblelab"):

@@ -23,6 +23,7 @@ class Outcome:
     edited: list[str] = field(default_factory=list)  # kept, and the course has nothing newer
     outdated: list[str] = field(default_factory=list)  # kept, though the course's version differs
     beside: list[str] = field(default_factory=list)  # the course's version of an outdated one
+    unreadable: list[str] = field(default_factory=list)  # kept, since it may still hold their work
 
 
 def refresh(folder: Path, beside: bool = False) -> Outcome:
@@ -39,11 +40,14 @@ def refresh(folder: Path, beside: bool = False) -> Outcome:
             raise ValueError(f"The course's own {source} is not a readable notebook.")
         theirs = fingerprint(target)
         origin = origins.get(name, released.get(name))
-        is_unedited = theirs is not None and theirs in (origin, released.get(name))
+        is_unedited = theirs in (origin, released.get(name))
 
         if not _is_taken(target):
             _write(target, materials.learners_copy(source))
             outcome.copied.append(name)
+        elif theirs is None:
+            outcome.unreadable.append(name)
+            continue
         elif theirs == newest:
             pass
         elif is_unedited and not target.is_symlink():
