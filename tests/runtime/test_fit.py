@@ -115,6 +115,19 @@ def test_a_loop_of_steps_runs_to_an_epochs_short_last_batch(name, replicas):
         assert_close(pipeline.state_dict(), trained(layers, [[full], [short], [full, lone]]))
 
 
+def test_a_resume_may_begin_with_an_epochs_short_last_batch():
+    layers = mlp(2)
+    full, short = (tuple(torch.randn(2, size, 5)) for size in (8, 3))
+    expected = trained(layers, [[full], [short]])
+    with bl.Pipeline(layers, F.mse_loss, sized("1f1b"), ADAM) as first:
+        first.step(*full)
+        nn.Sequential(*layers).load_state_dict(first.state_dict())
+    with bl.Pipeline(layers, F.mse_loss, sized("1f1b"), ADAM) as second:
+        second.load_optimizer_state(first.optimizer_state())
+        second.step(*short)
+        assert_close(second.state_dict(), expected)
+
+
 def test_an_error_in_a_short_last_batch_points_to_its_lone_sample():
     def squeezed(out, y):
         return F.binary_cross_entropy_with_logits(out.squeeze(), y)

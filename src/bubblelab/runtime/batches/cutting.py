@@ -10,6 +10,7 @@ from torch import Tensor
 from ...schedules.generators import even_ranges
 from ..shipping.containers import JUST_THE_TENSOR, flatten
 from ..shipping.pickling import pickling_errors
+from .longest import longest_in
 from .microbatches import Data, Microbatch, form_of
 from .sample_dims import Dims, Part, mark_parts
 
@@ -32,7 +33,7 @@ class Cutter:
         """Near-equal micro-batches. `in_group` says that the batch shares its update with others."""
         if self.premade:
             pairs = self._premade_pairs(inputs, targets, allow_fewer)
-            microbatches = [self.as_one(x, y, in_group=True) for x, y in pairs]
+            microbatches = [_cut_into(1, self.as_one(x, y, in_group=True))[0] for x, y in pairs]
             if self.reduction == "mean":
                 _require_clear_samples(microbatches)
             return microbatches
@@ -53,7 +54,7 @@ class Cutter:
                 "If the samples lie along another dimension, give input_dims= and target_dims=; for a list "
                 "with an item a sample, target_dims='items'."
             )
-        return [batch._replace(samples=each) for each in even_ranges(size, min(size, self.microbatches))]
+        return _cut_into(min(size, self.microbatches), batch)
 
     def as_one(self, inputs: object, targets: object, in_group: bool = False) -> Microbatch:
         """The batch as a single micro-batch. Targets may be flattened, with several rows for each sample."""
@@ -83,6 +84,13 @@ class Cutter:
                 f"With premade=True, targets must be a list of {len(inputs)}; got {targets!r:.60}."
             )
         return list(zip(inputs, targets))
+
+
+def _cut_into(count: int, batch: Microbatch) -> list[Microbatch]:
+    assert batch.inputs
+    ranges = even_ranges(len(batch.samples), count)
+    forms = [batch.form._replace(longest=each) for each in longest_in(batch.inputs.parts, ranges)]
+    return [batch._replace(samples=samples, form=form) for samples, form in zip(ranges, forms)]
 
 
 def _require_clear_samples(microbatches: list[Microbatch]) -> None:

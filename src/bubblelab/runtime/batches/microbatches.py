@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..host.devices import device
 from ..shipping.containers import checksum, unflatten
+from .longest import Longest, uneven
 from .sample_dims import Part
 
 
@@ -42,6 +43,7 @@ class Form(NamedTuple):
     sample_size: int  # the numbers in one sample's inputs
     family: int  # micro-batches of one family can be joined
     switched_on: int  # a score of the batch's coefficients and flags. One near 0 or 1 may hide a term.
+    longest: Longest = ()
 
 
 class Microbatch(NamedTuple):
@@ -69,6 +71,12 @@ def form_of(inputs: Data, targets: Data, samples: int, in_family: bool, switched
     size = sum(part.size for part in inputs.parts if part.dim is not None) // samples
     family = checksum([inputs.structure, targets.structure, *map(_but_samples, parts)]) if in_family else 0
     return Form(tuple(part.dim for part in parts), size, family, switched_on)
+
+
+def uneven_lengths(microbatches: Sequence[Microbatch]) -> dict[tuple, int]:
+    """Each way in which their longest samples differ, with a micro-batch that differs so from the first."""
+    found = uneven([each.form.longest for each in microbatches])
+    return {(microbatches[0].form.dims, measure): number for measure, number in found.items()}
 
 
 def checksum_of(microbatches: Sequence[Microbatch]) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import chain
 
-from ..batches.microbatches import Microbatch, together
+from ..batches.microbatches import Microbatch, together, uneven_lengths
 from . import divisor
 from .counts import BRANCH, KINKS, Counts, Name
 from .divisor import ONE, SAMPLES, STATED, Pair, Rule, Share, Table
@@ -42,6 +42,7 @@ class Checker:
         self.in_order = 0  # the most micro-batches that have been held against running them in turn
         self.verified: dict[tuple[Rule, frozenset], set] = defaultdict(set)  # the patterns, by kind of batch
         self.reviewed: dict[Pair, float] = defaultdict(float)  # and the late counts, each with its widest gap
+        self.lengths_tried: set[tuple] = set()  # the ways in which longest samples have differed in a trial
         self.last: tuple[object, list[Share]] | None = None  # most batches are weighed just as the one before
         self.table: Table = ()  # of the call under way,
         self.rule = self.stated or Rule(SAMPLES)  # and its rule
@@ -158,8 +159,19 @@ class Checker:
                     return self.rule.shares(self.table)
                 self.verified[found, kind] |= pattern
             self.rule = found
+            self._try_lengths(microbatches)
         self.last = question, self.rule.shares(self.table)
         return self.last[1]
+
+    def _try_lengths(self, microbatches: Batch) -> None:
+        shares = self.rule.shares(self.table)
+        for family in _families(microbatches):
+            counted = [m for m in family if shares[m].weight]
+            for way, other in uneven_lengths([microbatches[m] for m in counted]).items():
+                if way not in self.lengths_tried:
+                    chosen = sorted({*self._choose(self.table, counted, []), counted[other]})
+                    rules = [self.rule, *self._rules_to_try()]
+                    self._try(microbatches, self.table, chosen, rules, self.counter.is_late)
 
     def _rules_to_try(self) -> list[Rule]:
         likely = divisor.likely_rules(self.table)
@@ -201,7 +213,9 @@ class Checker:
     ) -> Rule | None:
         assert self.probed
         tried, rows = [microbatches[m] for m in chosen], [table[m] for m in chosen]
-        return Trial(self.runner, self.probed, tried, rows, rules, is_late).right_rule()
+        if rule := Trial(self.runner, self.probed, tried, rows, rules, is_late).right_rule():
+            self.lengths_tried.update(uneven_lengths(tried))
+        return rule
 
 
 def _kind_of(microbatches: Batch) -> frozenset:

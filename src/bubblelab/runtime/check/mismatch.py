@@ -14,6 +14,7 @@ STATE_IT = (
     "function of the targets"
 )
 ONE_SAMPLE = "keep a pair that the loss compares in one sample"
+ON_ITS_OWN = "treat each sample on its own (pad_packed_sequence needs total_length= for that)"
 ONLY_A_LOG = "If it is only a log, remove it: it would never reach you"
 CUTS = "input_dims= and target_dims= say which dimension holds the samples, or that all share a tensor"
 
@@ -21,11 +22,11 @@ CUTS = "input_dims= and target_dims= say which dimension holds the samples, or t
 LAYERS_MIX = (
     "a layer mixes samples or keeps state from one call to the next, or the batch is cut along the wrong "
     "dimension",
-    f"treat each sample on its own, or {OTHER_MEANING}; {CUTS}",
+    f"{ON_ITS_OWN}, or {OTHER_MEANING}; {CUTS}",
 )
 OUTPUTS_MIX = (
     "a layer mixes samples or flattens them out of order, or the batch is cut along the wrong dimension",
-    f"treat each sample on its own, or give per_microbatch=True to run each micro-batch by itself; {CUTS}",
+    f"{ON_ITS_OWN}, or give per_microbatch=True to run each micro-batch by itself; {CUTS}",
 )
 LOSS_MIXES = (
     "the loss compares samples with each other (in-batch negatives, a maximum, a clamp or a root of a "

@@ -280,7 +280,8 @@ class Pipeline(Options, StaysHere):
     ) -> Result:
         """Cut the batches, and call a method of Rank with them."""
         is_training = method is not Rank.evaluate
-        allow_fewer = allow_fewer or bool(self._good_cuts)  # an epoch's last batch may be short
+        is_under_way = bool(self._good_cuts or self._first_state.progress)
+        allow_fewer = allow_fewer or is_under_way  # an epoch's last batch may be short
         batches = []
         for batch in group:  # cutting copies it, before a loader can refill its tensors
             inputs, targets = inputs_and_targets(*batch, self.loss_fn, self.premade)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..batches.microbatches import Microbatch, together
+from ..batches.microbatches import Microbatch, together, uneven_lengths
 from ..batches.outputs import find_dims, join
 from ..batches.sample_dims import Dims
 from ..check import mismatch
@@ -17,8 +17,10 @@ from .workers import Workers
 class Predictor:
     def __init__(self, workers: Workers) -> None:
         self.workers = workers
+        self.compares = workers.options.check and not workers.options.per_microbatch
         self.dims: Dims = None  # where the output has its samples,
         self.kind: tuple = ()  # for inputs and outputs of this kind
+        self.lengths_tried: set[tuple] = set()  # the ways in which longest samples have differed
 
     def predict(self, microbatches: list[Microbatch]) -> Any:
         outputs, _ = self._outputs(Rank.predict, microbatches)
@@ -30,13 +32,24 @@ class Predictor:
         if kind != self.kind:
             (larger,), _ = self._outputs(Rank.predict, [together(microbatches[:2])])
             self.dims = find_dims(outputs[0], larger)
-            options = self.workers.options
-            if options.check and not options.per_microbatch and _gap(join(outputs[:2], self.dims), larger):
-                self._compare(microbatches[:2])
+            if self.compares:
+                self._compare(microbatches[:2], outputs[:2], larger)
             self.kind = kind
-        return join(outputs, self.dims)
+        joined = join(outputs, self.dims)
+        for way, other in uneven_lengths(microbatches).items():
+            if self.compares and way not in self.lengths_tried:
+                two = [microbatches[0], microbatches[other]]
+                (larger,), _ = self._outputs(Rank.predict, [together(two)])
+                self._compare(two, [outputs[0], outputs[other]], larger)
+        return joined
 
-    def _compare(self, two: list[Microbatch]) -> None:
+    def _compare(self, two: list[Microbatch], outputs: list, larger: Any) -> None:
+        """`larger` is the output of the two as one micro-batch."""
+        if _gap(join(outputs, self.dims), larger):
+            self._confirm(two)
+        self.lengths_tried.update(uneven_lengths(two))
+
+    def _confirm(self, two: list[Microbatch]) -> None:
         """The real outputs differ. Do they still, without noise and rounding?"""
         apart, drew_random = self._outputs(Rank.predict_on_copies, two)
         (whole,), _ = self._outputs(Rank.predict_on_copies, [together(two)])
