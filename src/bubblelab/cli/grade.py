@@ -120,7 +120,8 @@ def _grade(
     rows = grade_class(batch, journal, outputs, jobs)
     if due:
         print(f"The deadline is {due.isoformat(timespec='seconds')}.")
-        if unknown := sum(bool(row.grade.submission) and row.lateness.late is None for row in rows):
+        handed_in = [row for row in rows if row.grade.submission and not row.unmatched]
+        if unknown := sum(row.lateness.late is None for row in handed_in):
             print(f"For {unknown}, nothing says when they came; add a column `submitted` to the roster.")
     return [row.grade.fault for row in rows if row.grade.fault]
 

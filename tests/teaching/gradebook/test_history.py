@@ -705,6 +705,63 @@ def test_a_resubmissions_time_may_be_corrected_to_a_later_one():
         assert table("grades.csv", "total", "hours_late", "regrade") == [("13", hours, "yes")]
 
 
+def test_marks_only_names_a_corrected_time_in_a_typed_roster(capsys):
+    roster = "name,id,submitted\nStudent A,s001,2027-03-{} 12:00\nStudent B,s002,2027-03-0{} 12:00\n".format
+    for number, times in (2, ("01", 1)), (3, ("15", 5)):
+        grade({f"s00{n} lab{number}.ipynb": lab(4, number) for n in (1, 2)}, roster=roster(*times))
+    Path("fresh.csv").write_text(roster("05", 5))
+    assert main(["grade", "--marks-only", "--roster", "fresh.csv"]) == 0
+    assert "extension has changed: Student A (s001).\n" in capsys.readouterr().out
+
+
+def moodle_row(day, status=""):
+    heading = 'Identifier,Full name,Status,Grade,Maximum Grade,"Last modified (submission)"'
+    when = f"{day} March 2027, 1:00 PM"
+    return f'{heading}\nParticipant 73,Student C,"Submitted for grading{status}",,24,"{when}"\n'
+
+
+MOODLES_NAME = "Student C_73_assignsubmission_file/lab.ipynb"
+
+
+@pytest.mark.parametrize(("until", "late"), [(9, ("no", "0")), (7, ("yes", "24")), (2, ("yes", "37"))])
+def test_moodles_extension_moves_the_deadline(until, late):
+    files, due = {MOODLES_NAME: lab(9)}, ("--due", "2027-03-06T23:59+05:00")
+    grade(files, *due, roster=moodle_row(8, " - 1 day late"))
+    extended = moodle_row(8, f" - Graded - Extension granted until: {until} March 2027, 12:59 PM")
+    for options in due, due, ():
+        grade(files, *options, roster=extended)
+        assert table("grades.csv", "late", "hours_late") == [late]
+
+
+def test_moodles_time_of_a_resubmission_is_not_given_to_the_first_download():
+    first, due, later = {MOODLES_NAME: lab(9)}, ("--due", "2027-03-06"), moodle_row(8, " - 1 day late")
+    grade(first, *due, roster=moodle_row(5), name="5.zip")
+    grade(first, *due, roster=later, name="5.zip")
+    assert table("grades.csv", "late", "regrade") == [("no", "yes")]
+    grade({MOODLES_NAME: lab(4)}, "5.zip", *due, roster=later, name="8.zip")
+    assert table("grades.csv", "total", "late") == [("9", "no")]
+
+
+def test_one_late_time_for_two_downloads_is_flagged():
+    Path("5.zip").write_bytes(zipped({MOODLES_NAME: lab(9)}))
+    for _ in range(2):
+        grade({MOODLES_NAME: lab(4)}, "5.zip", "--due", "2027-03-06", roster=moodle_row(8), name="8.zip")
+        assert table("grades.csv", "total", "late", "regrade") == [("9", "yes", "yes")]
+        assert "may be an earlier one" in table()[0]["notes"]
+
+
+def test_work_under_an_id_that_was_since_corrected_is_named_until_it_is_graded_again():
+    roster = "name,id,submitted\nStudent A,s001,\nStudent C,{},2027-03-0{} 12:00\n".format
+    due, first = ("--due", "2027-03-06"), {"s001.ipynb": lab(1), "Student C.ipynb": lab(9)}
+    grade(first, *due, roster=roster("s030", 5), name="5.zip")
+    grade({"Student C.ipynb": lab(4)}, *due, roster=roster("s003", 8), name="8.zip")
+    assert table("grades.csv", "id", "total", "regrade")[-1] == ("s003", "4", "yes")
+    assert "Student C (s030) has left the roster with 9" in table()[-1]["notes"]
+    grade(first, *due, roster=roster("s003", 8), name="5.zip")
+    assert table("grades.csv", "id", "total", "late")[1:] == [("s003", "9", "no")]
+    assert "has left" not in table()[-1]["notes"]
+
+
 def test_a_written_mark_follows_the_work_to_a_corrected_id():
     work = lab(7, written="It halves.")
     grade({"s003.ipynb": work, "s001.ipynb": lab(1)}, roster="name,id\nStudent A,s001\nStudent C,s003\n")

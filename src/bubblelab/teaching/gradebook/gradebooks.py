@@ -41,7 +41,8 @@ def imports(rows: list[Row], assignments: dict[str, str], outputs: Outputs) -> I
     current = labs_set(row.grade.lab for row in rows if row.latest and row.grade.submission)
     made = Imports()
     left = dict.fromkeys(row.label for row in rows if row.has_mark and row.has_left)
-    made.warn("To import the marks of those who have left, give a --roster that has them", list(left))
+    remedy = "grade their work again if you corrected an ID, or give a --roster that has them"
+    made.warn(f"To import the marks of those who have left, {remedy}", list(left))
     canvas, worksheets, moodle = {}, {}, {}
     for lab in sorted({row.grade.lab for row in rows if row.grade.lab is not None}, key=course_order):
         marked = [row for row in rows if row.has_mark and not row.has_left and row.grade.lab == lab]

@@ -13,6 +13,7 @@ from ..marking.grade import Grade
 from ..roster.lateness import has_other_timing, last_of, remembered
 from ..roster.owners import Owner
 from ..roster.roster import Roster
+from ..roster.students import Student
 from ..roster.submissions import File
 from .doubts import TypedMarks, settled
 from .row import Row, seen_in
@@ -222,7 +223,7 @@ def _with_lateness_of(old: Row, new: Row) -> Row:
     is_news = new.student.submitted and has_other_timing(old.student, new.student)
     is_ignored = is_news and kept == old.lateness and kept.late is not None
     if is_ignored and old.counted == new.counted == last_of(new.seen):
-        remark = "The roster's time or extension has changed, and `late` has not. Give --due for a new time."
+        remark = "The roster's time or extension has changed, but not `late`. Give --due and their last work."
         new = replace(new, remark=f"{new.remark} {remark}".strip())
     return replace(new, lateness=kept, seen=new.seen | {new.counted: kept})
 
@@ -290,15 +291,15 @@ def with_roster(histories: list[History], roster: Roster) -> list[History]:
 
     def updated(row: Row) -> Row:
         has_left = bool(row.student.record) and not is_listed(row)
-        return replace(row, later_record=line_of(roster, row) or row.later_record, has_left=has_left)
+        return replace(row, later_record=listed_as(roster, row).record or row.later_record, has_left=has_left)
 
     return [[updated(row) if row.grade.lab in labs else row for row in each] for each in histories]
 
 
-def line_of(roster: Roster, row: Row) -> dict[str, str]:
+def listed_as(roster: Roster, row: Row) -> Student:
     # Moodle's worksheet for another assignment has other numbers, and says nothing of this one's grade.
     same = (each for each in roster.students if each.moodle_id == row.student.moodle_id)
-    return next((each.record for each in same if each.is_same_as(row.student)), {})
+    return next((each for each in same if each.is_same_as(row.student)), Student())
 
 
 def _is_regraded_by(old: Row, new: Row) -> bool:

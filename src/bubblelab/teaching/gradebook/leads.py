@@ -1,4 +1,4 @@
-"""Flag a notebook that names a student who seems to have handed in nothing: it may be theirs, or a pair's."""
+"""Flag work that may be another row's: it names a missing student, or is a former namesake's."""
 
 from dataclasses import replace
 
@@ -8,6 +8,7 @@ from .row import Row
 
 OPENING = 200  # characters of a notebook's prose, where a name would stand
 REMEDY = "If it is theirs, rename it to their ID; if it is a pair's, copy it to that name."
+NEW_ID = "If that was this student's ID, grade that work again."
 
 
 def with_leads(rows: list[Row]) -> list[Row]:
@@ -23,7 +24,16 @@ def with_leads(rows: list[Row]) -> list[Row]:
             if other.grade.lab == row.grade.lab and _is_named(other.student, in_path, in_prose):
                 for each in (row, other):
                     remarks[id(each)].append(f"{row.grade.submission} names {other.label}. {REMEDY}")
+    for old in (row for row in rows if row.has_left and row.has_mark):
+        for row in rows:
+            if row.grade.lab == old.grade.lab and _may_have_a_new_id(old, row):
+                remarks[id(row)].append(f"{old.label} has left the roster with {old.score:g}. {NEW_ID}")
     return [replace(row, remark=" ".join(remarks[id(row)]).strip()) for row in rows]
+
+
+def _may_have_a_new_id(old: Row, new: Row) -> bool:
+    has_the_name = not new.has_left and words(new.student.name) == words(old.student.name)
+    return has_the_name and not new.unmatched and old.counted not in new.seen
 
 
 def _is_named(student: Student, in_path: set[str], in_prose: set[str]) -> bool:

@@ -111,8 +111,11 @@ def _best_row(
     owner: Owner, copies: Copies, rivals: list[Grade], rules: Rules, due: datetime | None, earlier: list[Row]
 ) -> Row:
     lab = copies[0][1].lab
-    before = seen_in(row for row in earlier if row.grade.lab == lab and row.student.is_same_as(owner.student))
     digests = {file.location: _digest(file) for file, _ in copies}
+    own = [
+        row for row in earlier if row.student.is_same_as(owner.student) or row.files.items() & digests.items()
+    ]
+    before = seen_in(row for row in own if row.grade.lab == lab)
     last = last_of(before, due) if before.keys() >= set(digests.values()) else ""
     timed = {}
     for file, _ in copies:
@@ -137,7 +140,11 @@ def _best_row(
     status: Status = "not graded" if grade.fault else "graded" if usable else "unusable"
     files = {file.location: digests[file.location]} | digests
     seen = {digests[place]: timed[place] for place in reversed(files)}  # of two alike, the one that counts
-    return Row(owner.student, grade, status, timed[file.location], bool(owner.doubt), files, seen)
+    timing, remark = timed[file.location], ""
+    came_apart = seen.keys() - {digests[each.location] for each, _ in copies if each.source == file.source}
+    if timing.late and timing.submitted and any(seen[each] == timing for each in came_apart):
+        remark = "The roster has one time for several submissions, and this may be an earlier one."
+    return Row(owner.student, grade, status, timing, bool(owner.doubt), files, seen, remark)
 
 
 def _work_elsewhere(owner: Owner, copies: Copies, grade: Grade) -> list[str]:

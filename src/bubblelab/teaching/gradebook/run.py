@@ -100,23 +100,24 @@ def take_fresh_roster(roster: Roster, outputs: Outputs) -> None:
     stored = results.load(outputs.results)
     history.require_the_same_class(stored.histories, roster, owners=[])
     histories = history.with_roster(stored.histories, roster)
-    if not any(history.line_of(roster, row) for *_, row in histories):
+    if not any(history.listed_as(roster, row).record for *_, row in histories):
         raise ValueError(
             "Nobody on this roster has been graded under this --csv. For Moodle's downloads, give the same "
             "assignment's worksheet."
         )
     assignments = roster.assignments or stored.assignments
     results.save(outputs.results, replace(stored, histories=histories, assignments=assignments))
-    # Only Moodle's worksheet is sure to have the times of the assignment that was graded.
-    listed = {student.moodle_id: student for student in roster.students if student.moodle_id}
+    last_labs = {row.grade.lab for *_, row in histories if row.latest}  # a typed roster has only their times
     outdated = [
         row.label
         for *_, row in histories
-        if (now := listed.get(row.student.moodle_id)) and has_other_timing(row.student, now)
+        if (now := history.listed_as(roster, row)).submitted
+        and (now.moodle_id or row.grade.lab in last_labs)
+        and has_other_timing(row.student, now)
     ]
     if outdated:
         who = "; ".join(dict.fromkeys(outdated))
-        print(f"Download and grade these again, whose submission or extension has changed: {who}.")
+        print(f"Grade the latest work of these, whose time or extension has changed: {who}.")
 
 
 def report(outputs: Outputs) -> None:

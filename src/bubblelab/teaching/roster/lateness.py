@@ -12,6 +12,7 @@ from .students import Student
 from .submissions import File
 from .tables import cell
 
+EXTENSION = re.compile(r"Extension granted until: (.+?)(?: - |$)")  # in the status on Moodle's worksheet
 LAST_COMMIT = ["git", "--literal-pathspecs", "log", "-1", "--no-show-signature", "--format=%cI"]
 
 
@@ -52,6 +53,7 @@ def lateness(student: Student, file: File, due: datetime | None) -> Lateness:
     if file.signature and file.signature.late is not None and not (due and student.submitted):
         return Lateness(file.signature.late)
     if due and (when := submitted_at(student, due.tzinfo) or _last_commit(file)):
+        due = _extended(due, student)
         hours = max(0, (when - due).total_seconds() / 3600)
         return Lateness(when > due, round(hours, 2), when.isoformat(timespec="seconds"))
     if student.moodle_id and cell(student.record, "status").startswith("Submitted"):
@@ -80,11 +82,14 @@ def last_of(seen: dict[str, Lateness], due: datetime | None = None) -> str:
 def lateness_again(
     student: Student, file: File, due: datetime | None, then: Lateness | None, is_last: bool
 ) -> Lateness:
-    """`then` is what an earlier run knew. A roster has the time of only the student's last notebook."""
+    """`then` is what an earlier run knew. A roster has the time of only the student's last notebook.
+
+    A new time for that one is a correction if a person typed it. Moodle's is that of another submission.
+    """
     now = lateness(student, file, due)
     if then is None:
         return now
-    if due and student.submitted and then.submitted and not is_last:
+    if due and student.submitted and then.submitted and (student.moodle_id or not is_last):
         with suppress(ValueError):
             first = lateness(replace(student, submitted=then.submitted), file, due)
             return min(first, now, key=lambda each: each.hours or 0)
@@ -98,6 +103,13 @@ def is_late_in_moodle(student: Student) -> bool:
 def has_other_timing(then: Student, now: Student) -> bool:
     """In two rosters. They have handed in again, or have been given an extension."""
     return then.submitted != now.submitted or is_late_in_moodle(then) != is_late_in_moodle(now)
+
+
+def _extended(due: datetime, student: Student) -> datetime:
+    if extension := EXTENSION.search(cell(student.record, "status")):
+        with suppress(ValueError):
+            return max(due, read_due(extension[1]).replace(tzinfo=due.tzinfo))
+    return due
 
 
 def _last_commit(file: File) -> datetime | None:
