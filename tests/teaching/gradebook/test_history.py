@@ -756,7 +756,7 @@ def test_work_under_an_id_that_was_since_corrected_is_named_until_it_is_graded_a
     grade(first, *due, roster=roster("s030", 5), name="5.zip")
     grade({"Student C.ipynb": lab(4)}, *due, roster=roster("s003", 8), name="8.zip")
     assert table("grades.csv", "id", "total", "regrade")[-1] == ("s003", "4", "yes")
-    assert "Student C (s030) has left the roster with 9" in table()[-1]["notes"]
+    assert "Student C (s030) has a mark, and has left the roster" in table()[-1]["notes"]
     grade(first, *due, roster=roster("s003", 8), name="5.zip")
     assert table("grades.csv", "id", "total", "late")[1:] == [("s003", "9", "no")]
     assert "has left" not in table()[-1]["notes"]

@@ -27,7 +27,7 @@ def with_leads(rows: list[Row]) -> list[Row]:
     for old in (row for row in rows if row.has_left and row.has_mark):
         for row in rows:
             if row.grade.lab == old.grade.lab and _may_have_a_new_id(old, row):
-                remarks[id(row)].append(f"{old.label} has left the roster with {old.score:g}. {NEW_ID}")
+                remarks[id(row)].append(f"{old.label} has a mark, and has left the roster. {NEW_ID}")
     return [replace(row, remark=" ".join(remarks[id(row)]).strip()) for row in rows]
 
 
