@@ -83,17 +83,52 @@ def test_unpacking_to_the_longest_is_exact_or_stops(total_length):
                         call(x)
 
 
-class Trim(nn.Module):
-    """Its activations are too large for a trial to take every micro-batch."""
+class Truncate(nn.Module):
+    """It is exact while every micro-batch has a sample of 6 or more."""
 
     def forward(self, batch):
         x, lengths = batch
-        return x[:, : max(lengths.tolist())].mean(1)
+        return x[:, : lengths.clamp(max=6).max()].mean(1)
+
+
+@pytest.mark.parametrize("width", [3, pytest.param(2**17, marks=pytest.mark.slow)])
+def test_a_harmless_difference_in_lengths_does_not_hide_a_later_one(width):
+    model, x, y = nn.Sequential(Truncate(), nn.Linear(width, 1)), torch.randn(8, 9, width), torch.randn(8, 1)
+    with bl.Pipeline(model, F.mse_loss, SCHEDULE) as pipeline:
+        for lengths in UNEVEN, LEVEL:
+            inputs = x, torch.tensor(lengths)
+            expected = F.mse_loss(model(inputs), y).item()
+            assert pipeline.backward(inputs, y).loss == pytest.approx(expected, rel=1e-10)
+        with pytest.raises(bl.MismatchError, match="mixes samples"):
+            pipeline.backward((x, torch.tensor([9, 4, 5, 3, 2, 8, 9, 9])), y)
+
+
+def test_layers_that_mask_their_padding_are_not_tried_on_every_batch(tmp_path):
+    log, y = tmp_path / "calls", torch.randn(8, 1)
+
+    def loss_fn(output, targets):
+        with log.open("a") as file:
+            file.write(".")
+        return F.mse_loss(output, targets)
+
+    with bl.Pipeline([Encoder(total_length=9), nn.Linear(3, 1)], loss_fn, SCHEDULE) as pipeline:
+        pipeline.backward(tokens(UNEVEN, 0), y)
+        log.unlink()
+        pipeline.backward(tokens(UNEVEN, 0), y)
+    assert log.read_text() == "." * SCHEDULE.microbatches
+
+
+class Trim(nn.Module):
+    """Too large for a trial to take every micro-batch, and torch does not see it read the lengths."""
+
+    def forward(self, batch):
+        x, lengths = batch
+        return x[:, : max(lengths)].mean(1)
 
 
 @pytest.mark.slow
 def test_a_trial_of_only_some_microbatches_takes_the_short_one():
     layers = [Trim(), nn.Linear(2**17, 1)]
-    inputs = torch.randn(8, 9, 2**17), torch.tensor(UNEVEN)
-    with pytest.raises(bl.MismatchError, match="On [46] samples.*mixes samples"):
-        bl.run_step(layers, inputs, torch.randn(8, 1), F.mse_loss, SCHEDULE)
+    inputs = torch.randn(8, 9, 2**17), UNEVEN
+    with pytest.raises(bl.MismatchError, match="On 4 samples.*mixes samples"):
+        bl.run_step(layers, inputs, torch.randn(8, 1), F.mse_loss, SCHEDULE, input_dims=(0, "items"))

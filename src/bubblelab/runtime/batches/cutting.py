@@ -100,7 +100,8 @@ def _require_clear_samples(microbatches: list[Microbatch]) -> None:
     if len(rows) > 1 and any(None in each.form.dims for each in microbatches):
         raise ValueError(
             "reduction='mean' counts samples by the first input tensor's rows, but the targets' rows are not "
-            "in proportion to those. Say what the loss divides by instead, as in loss_weight=len."
+            "in proportion to those. Say what the loss divides by instead: loss_weight=len for one tensor of "
+            "targets, or for a tuple something like lambda y: len(y[1])."
         )
 
 

@@ -60,6 +60,9 @@ class Microbatch(NamedTuple):
         assert self.targets
         return self.targets.load(self.samples)
 
+    def singles(self) -> list["Microbatch"]:
+        return [self._replace(samples=range(sample, sample + 1)) for sample in self.samples]
+
     def halves(self) -> list["Microbatch"]:
         middle = len(self.samples) // 2
         return [self._replace(samples=self.samples[:middle]), self._replace(samples=self.samples[middle:])]

@@ -25,6 +25,7 @@ from ..shipping.containers import flatten
 from .sample_dims import Dims
 
 REMEDY = "Return a row for each sample, or give premade=True to get each micro-batch's output apart."
+RAGGED = ", as after a pad_packed_sequence with no total_length="
 SQUEEZED = ", as if squeeze() had dropped a dimension of size 1"
 
 
@@ -36,7 +37,7 @@ def find_dims(output: Any, larger: Any, place: str = "output") -> Dims:
         if output.ndim != larger.ndim:
             raise _cannot_join(place, f"its shape is {shapes}{SQUEEZED}")
         if len(grown) > 1:
-            raise _cannot_join(place, f"its shape is {shapes}")
+            raise _cannot_join(place, f"its shape is {shapes}{RAGGED}")
         return grown[0] if grown else None
     if isinstance(output, list | tuple):
         if len(output) != len(larger):
@@ -59,7 +60,7 @@ def join(pieces: list[Any], dims: Dims, place: str = "output") -> Any:
         if len({len(shape) for shape in shapes}) > 1:
             raise _cannot_join(place, f"the micro-batches gave the shapes {shapes}{SQUEEZED}")
         if len({(*shape[:dims], *shape[dims + 1 :]) for shape in shapes}) > 1:
-            raise _cannot_join(place, f"the micro-batches gave the shapes {shapes}")
+            raise _cannot_join(place, f"the micro-batches gave the shapes {shapes}{RAGGED}")
         return torch.cat(pieces, dims) if isinstance(first, Tensor) else np.concatenate(pieces, dims)
     if dims == "items":
         return type(first)(item for piece in pieces for item in piece)

@@ -6,10 +6,12 @@ Every process has a Checker, and all make the same calls at the same time.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain
 
 from ..batches.microbatches import Microbatch, together, uneven_lengths
+from ..processes.failures import Failed
 from . import divisor
 from .counts import BRANCH, KINKS, Counts, Name
 from .divisor import ONE, SAMPLES, STATED, Pair, Rule, Share, Table
@@ -23,6 +25,7 @@ from .writes import LateWrites
 
 # Of activations on one rank. Beyond that, a trial takes only the micro-batches whose counts differ most.
 TRIAL_BYTES = 4 * 2**20
+MOST_SINGLES = 16  # samples that are tried alone
 GROUPS = range(2, 257)  # of neighbouring samples that a loss may compare, as with pairs of answers
 
 Batch = Sequence[Microbatch]
@@ -43,6 +46,7 @@ class Checker:
         self.verified: dict[tuple[Rule, frozenset], set] = defaultdict(set)  # the patterns, by kind of batch
         self.reviewed: dict[Pair, float] = defaultdict(float)  # and the late counts, each with its widest gap
         self.lengths_tried: set[tuple] = set()  # the ways in which longest samples have differed in a trial
+        self.depends_on_lengths: bool | None = None  # of other samples. Then every batch has a trial.
         self.last: tuple[object, list[Share]] | None = None  # most batches are weighed just as the one before
         self.table: Table = ()  # of the call under way,
         self.rule = self.stated or Rule(SAMPLES)  # and its rule
@@ -144,7 +148,7 @@ class Checker:
     def _shares(self, batches: Sequence[Batch], microbatches: Batch) -> list[Share]:
         self.table = self.counter.table(microbatches, self.compares, len(_families(microbatches)) > 1)
         question = self.table, [[microbatch.form for microbatch in batch] for batch in batches]
-        if self.last and self.last[0] == question:
+        if self.last and self.last[0] == question and not self.depends_on_lengths:
             return self.last[1]
         self.last = None
         if self.compares:
@@ -167,11 +171,32 @@ class Checker:
         shares = self.rule.shares(self.table)
         for family in _families(microbatches):
             counted = [m for m in family if shares[m].weight]
-            for way, other in uneven_lengths([microbatches[m] for m in counted]).items():
-                if way not in self.lengths_tried:
-                    chosen = sorted({*self._choose(self.table, counted, []), counted[other]})
-                    rules = [self.rule, *self._rules_to_try()]
-                    self._try(microbatches, self.table, chosen, rules, self.counter.is_late)
+            for chosen in self._due_for_lengths(microbatches, counted) if len(counted) > 1 else ():
+                rules = [self.rule, *self._rules_to_try()]
+                self._try(microbatches, self.table, chosen, rules, self.counter.is_late)
+
+    def _due_for_lengths(self, microbatches: Batch, among: list[int]) -> list[list[int]]:
+        """Padding to the longest sample does harm only in some batches, so one trial may not settle it."""
+        assert self.probed
+        uneven = uneven_lengths([microbatches[m] for m in among])
+        new = sorted({among[other] for way, other in uneven.items() if way not in self.lengths_tried})
+        is_open = self.depends_on_lengths is None or (new and not self.depends_on_lengths)
+        if is_open and self.probed.reads_lengths:
+            self.depends_on_lengths = self._differs_alone(microbatches[among[0]], microbatches[among[-1]])
+        others = among[1:] if self.depends_on_lengths else new
+        if others and self._choose(self.table, among, []) == among:
+            return [among]
+        return [[among[0], other] for other in others]
+
+    def _differs_alone(self, *microbatches: Microbatch) -> bool:
+        """Do samples that run alone get another result? That stops nothing, since no step runs them so."""
+        assert self.probed
+        singles = [single for each in microbatches for single in each.singles()][:MOST_SINGLES]
+        with suppress(Failed):
+            table = LossCounter(self.runner).table(singles, calls_loss=True, with_sizes=True)
+            rules = [self.rule, *divisor.likely_rules(table)]
+            return Trial(self.runner, self.probed, singles, table, rules, is_late=False).differs()
+        return False
 
     def _rules_to_try(self) -> list[Rule]:
         likely = divisor.likely_rules(self.table)

@@ -18,6 +18,7 @@ from .collectives import no_collectives
 from .derivatives import WholeDerivatives
 from .divisor import Share
 from .generators import require_sound_generators
+from .lengths import LengthReads
 from .noiseless import Noiseless
 from .parameter_copies import ParameterCopies
 from .repeats import Growth, require_no_moving_state
@@ -33,6 +34,7 @@ class Probe(NamedTuple):
     has_narrow_floats: bool  # a parameter or the loss is not in float64
     has_scalars: bool  # the model's output holds a single number with a gradient: a loss of the layers' own
     batch_norm: str  # the first that takes its statistics from the micro-batch
+    reads_lengths: bool
 
 
 def probe(runner: Runner, microbatch: Microbatch, with_loss: bool) -> tuple[Probe, list]:
@@ -63,9 +65,10 @@ def _probe_once(
         recorder = StepRecorder(memory=measures, ignore=scratch.tensors, around_forward=state.around_forward)
         reader = Noiseless(None, watched=parameters.of_other_ranks)
         random_state = RandomState.capture()
-        with reader if reader.watched else nullcontext(), WholeDerivatives(), no_collectives():
+        lengths = LengthReads()
+        with reader if reader.watched else nullcontext(), WholeDerivatives(), lengths, no_collectives():
             loss = step(recorder)
-        found = _learned(model, loss, recorder, met_noise=random_state.has_moved())
+        found = _learned(model, loss, recorder, random_state.has_moved(), lengths.is_seen)
         runner.moving_buffers = [name for name, buffer, version in versions if buffer._version != version]
 
         probes, failures = zip(*runner.part.channel.all_gather((found, failure_of(loss.error))))
@@ -80,7 +83,9 @@ def _probe_once(
     return Probe(*map(max, zip(*probes))), list(loss.outputs.values())
 
 
-def _learned(model: Model, loss: TrialLoss, recorder: StepRecorder, met_noise: bool) -> Probe:
+def _learned(
+    model: Model, loss: TrialLoss, recorder: StepRecorder, met_noise: bool, reads_lengths: bool
+) -> Probe:
     """On this rank."""
     floats = [*model.layers.parameters(), *loss.values.values()]
     return Probe(
@@ -89,6 +94,7 @@ def _learned(model: Model, loss: TrialLoss, recorder: StepRecorder, met_noise: b
         has_narrow_floats=any(each.dtype != torch.float64 for each in floats),
         has_scalars=any(each.requires_grad and each.numel() == 1 for each in flatten(loss.outputs)[1]),
         batch_norm=next((name for name, each in model.layers.named_modules() if _mixes_samples(each)), ""),
+        reads_lengths=reads_lengths,
     )
 
 

@@ -67,6 +67,11 @@ class Trial:
             raise mismatch.must_be_stated("the layers compute the loss themselves, so its divisor is hidden")
         return verdict.rule
 
+    def differs(self) -> bool:
+        """Only a difference that is sure counts; a failure or a NaN does not."""
+        verdict = self._verdict()
+        return bool(verdict.error) and not verdict.is_random and math.isfinite(verdict.size)
+
     def _verdict(self) -> Verdict:
         """The first attempt is quick. The others rule out noise and rounding, so no alarm is false."""
         how = Conditions(noiseless=self.probed.met_noise)
