@@ -171,8 +171,8 @@ def test_a_refused_batch_costs_nothing_and_a_closed_pipeline_says_so():
     x = torch.randn(4, 5)
     with bl.Pipeline(mlp(2), F.mse_loss, sized("1f1b"), SGD) as pipeline:
         first = pipeline.step(x, x).loss
-        with pytest.raises(ValueError, match="batch of 2"):
-            pipeline.step(x[:2], x[:2])
+        with pytest.raises(ValueError, match="batch of 0"):
+            pipeline.step(x[:0], x[:0])
         assert pipeline.step(x, x).loss < first
     with pytest.raises(RuntimeError, match="workers have ended"):
         pipeline.step(x, x)
