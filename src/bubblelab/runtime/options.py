@@ -68,6 +68,11 @@ class Options:
     def __post_init__(self) -> None:
         """Pipeline sets itself up here."""
 
+    @property
+    def compares(self) -> bool:
+        """Are the micro-batches held against one process's whole batch?"""
+        return self.check and not self.per_microbatch
+
     def require_valid(self) -> None:
         if self.schedule is None:
             raise ValueError(

@@ -26,6 +26,7 @@ class Cutter:
     target_dims: Dims = "auto"
     premade: bool = False
     reduction: str | None = None
+    finds_longest: bool = True  # only a comparison with one process reads it
 
     def cut(
         self, inputs: object, targets: object, allow_fewer: bool = False, in_group: bool = False
@@ -33,7 +34,7 @@ class Cutter:
         """Near-equal micro-batches. `in_group` says that the batch shares its update with others."""
         if self.premade:
             pairs = self._premade_pairs(inputs, targets, allow_fewer)
-            microbatches = [_cut_into(1, self.as_one(x, y, in_group=True))[0] for x, y in pairs]
+            microbatches = [self._cut_into(1, self.as_one(x, y, in_group=True))[0] for x, y in pairs]
             if self.reduction == "mean":
                 _require_clear_samples(microbatches)
             return microbatches
@@ -54,7 +55,7 @@ class Cutter:
                 "If the samples lie along another dimension, give input_dims= and target_dims=; for a list "
                 "with an item a sample, target_dims='items'."
             )
-        return _cut_into(min(size, self.microbatches), batch)
+        return self._cut_into(min(size, self.microbatches), batch)
 
     def as_one(self, inputs: object, targets: object, in_group: bool = False) -> Microbatch:
         """The batch as a single micro-batch. Targets may be flattened, with several rows for each sample."""
@@ -68,6 +69,13 @@ class Cutter:
         target_data = Data(target_structure, [_settled(part, size) for part in target_parts])
         form = form_of(input_data, target_data, size, in_group, _switched_on(inputs) + _switched_on(targets))
         return Microbatch(input_data, target_data, range(size), form)
+
+    def _cut_into(self, count: int, batch: Microbatch) -> list[Microbatch]:
+        assert batch.inputs
+        ranges = even_ranges(len(batch.samples), count)
+        measured = batch.inputs.parts if self.finds_longest else []
+        forms = [batch.form._replace(longest=each) for each in longest_in(measured, ranges)]
+        return [batch._replace(samples=samples, form=form) for samples, form in zip(ranges, forms)]
 
     def _premade_pairs(self, inputs: object, targets: object, allow_fewer: bool) -> list[tuple]:
         count = self.microbatches
@@ -84,13 +92,6 @@ class Cutter:
                 f"With premade=True, targets must be a list of {len(inputs)}; got {targets!r:.60}."
             )
         return list(zip(inputs, targets))
-
-
-def _cut_into(count: int, batch: Microbatch) -> list[Microbatch]:
-    assert batch.inputs
-    ranges = even_ranges(len(batch.samples), count)
-    forms = [batch.form._replace(longest=each) for each in longest_in(batch.inputs.parts, ranges)]
-    return [batch._replace(samples=samples, form=form) for samples, form in zip(ranges, forms)]
 
 
 def _require_clear_samples(microbatches: list[Microbatch]) -> None:

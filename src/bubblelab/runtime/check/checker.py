@@ -37,7 +37,7 @@ class Checker:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.options = runner.options
-        self.compares = self.options.check and not self.options.per_microbatch
+        self.compares = self.options.compares
         self.stated = divisor.stated_rule(self.options)
         self.counter = LossCounter(runner)
         self.probed: Probe | None = None
@@ -163,12 +163,13 @@ class Checker:
                     return self.rule.shares(self.table)
                 self.verified[found, kind] |= pattern
             self.rule = found
-            self._try_lengths(microbatches)
-        self.last = question, self.rule.shares(self.table)
-        return self.last[1]
-
-    def _try_lengths(self, microbatches: Batch) -> None:
         shares = self.rule.shares(self.table)
+        if self.compares:
+            self._try_lengths(microbatches, shares)
+        self.last = question, shares
+        return shares
+
+    def _try_lengths(self, microbatches: Batch, shares: list[Share]) -> None:
         for family in _families(microbatches):
             counted = [m for m in family if shares[m].weight]
             for chosen in self._due_for_lengths(microbatches, counted) if len(counted) > 1 else ():
@@ -184,7 +185,7 @@ class Checker:
         if is_open and self.probed.reads_lengths:
             self.depends_on_lengths = self._differs_alone(microbatches[among[0]], microbatches[among[-1]])
         others = among[1:] if self.depends_on_lengths else new
-        if others and self._choose(self.table, among, []) == among:
+        if others and self._all_fit(among):
             return [among]
         return [[among[0], other] for other in others]
 
@@ -229,9 +230,11 @@ class Checker:
         return self._try(halves, table, [0, 1], rules, self.counter.is_late)
 
     def _choose(self, table: Table, among: list[int], pairs: list[Pair]) -> list[int]:
+        return among if self._all_fit(among) else divisor.extremes(table, among, pairs)
+
+    def _all_fit(self, among: list[int]) -> bool:
         assert self.probed
-        all_fit = len(among) * self.probed.activation_bytes <= TRIAL_BYTES
-        return among if all_fit else divisor.extremes(table, among, pairs)
+        return len(among) * self.probed.activation_bytes <= TRIAL_BYTES
 
     def _try(
         self, microbatches: Batch, table: Table, chosen: list[int], rules: list[Rule], is_late: bool = False

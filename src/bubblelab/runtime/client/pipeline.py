@@ -126,7 +126,9 @@ class Pipeline(Options, StaysHere):
         layout = Layout(parts, model.names, ties, current_seed())
         self._workers = Workers(layers, self._for_workers(), layout)
         microbatches = self.schedule.microbatches * self.replicas
-        self._cutter = Cutter(microbatches, self.input_dims, self.target_dims, self.premade, self.reduction)
+        self._cutter = Cutter(
+            microbatches, self.input_dims, self.target_dims, self.premade, self.reduction, self.compares
+        )
         self._outside_layers = OutsideLayers(model.layers, layers)
         self._predictor = Predictor(self._workers)
         self._grad_reads = GradReads()

@@ -17,7 +17,7 @@ from .workers import Workers
 class Predictor:
     def __init__(self, workers: Workers) -> None:
         self.workers = workers
-        self.compares = workers.options.check and not workers.options.per_microbatch
+        self.compares = workers.options.compares
         self.dims: Dims = None  # where the output has its samples,
         self.kind: tuple = ()  # for inputs and outputs of this kind
         self.lengths_tried: set[tuple] = set()  # the ways in which longest samples have differed
